@@ -1,0 +1,118 @@
+//! Reads ggml's block formats as the words of [`crate::layout`]. A new type costs one arm of [`read_chunk`].
+
+use std::array::from_fn;
+
+use half::f16;
+
+use crate::{WeightType, layout::CHUNK_GROUPS};
+
+const LOW_NIBBLES: u32 = 0x0F0F_0F0F;
+const LOW_BITS: u32 = 0x0101_0101;
+
+/// One row's part of a group: a word for each code plane and each scale plane.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Group {
+    pub codes: [u32; 8],
+    pub scales: [u16; 2],
+}
+
+/// Fills `groups` from the bytes of one row's part of a chunk, and returns its chunk scale.
+pub(crate) fn read_chunk(weight_type: WeightType, bytes: &[u8], groups: &mut [Group; CHUNK_GROUPS]) -> u32 {
+    let mut each_block = |read: &dyn Fn(&[u8]) -> Group| {
+        groups.iter_mut().zip(bytes.chunks_exact(weight_type.block_bytes())).for_each(|(to, from)| *to = read(from));
+    };
+    match weight_type {
+        WeightType::F32 | WeightType::F16 | WeightType::BF16 => {
+            groups.iter_mut().zip(bytes.chunks(16)).for_each(|(to, from)| *to = Group::new(from, [0, 0]));
+        }
+        WeightType::Q4_0 => each_block(&|block| Group::new(&block[2..18], [short(block, 0), 0])),
+        WeightType::Q4_1 => each_block(&|block| Group::new(&block[4..20], [short(block, 0), short(block, 2)])),
+        WeightType::Q5_0 => {
+            each_block(&|block| Group::new(&block[6..22], [short(block, 0), 0]).with_fifth_bits(word(block, 2)));
+        }
+        WeightType::Q5_1 => each_block(&|block| {
+            Group::new(&block[8..24], [short(block, 0), short(block, 2)]).with_fifth_bits(word(block, 4))
+        }),
+        WeightType::Q8_0 => each_block(&|block| Group::new(&block[2..34], [short(block, 0), 0])),
+        WeightType::Q4_K | WeightType::Q5_K => {
+            *groups = from_fn(|index| k_affine_group(bytes, index, weight_type == WeightType::Q5_K));
+            return word(bytes, 0);
+        }
+        WeightType::Q6_K => {
+            *groups = from_fn(|index| q6_k_group(bytes, index));
+            return f16::from_bits(short(bytes, 208)).to_f32().to_bits();
+        }
+    }
+    0
+}
+
+impl Group {
+    /// A group whose code words are already in plane order.
+    #[inline]
+    fn new(code_bytes: &[u8], scales: [u16; 2]) -> Self {
+        let mut padded = [0; 32];
+        padded[..code_bytes.len()].copy_from_slice(code_bytes);
+        Self { codes: from_fn(|plane| word(&padded, 4 * plane)), scales }
+    }
+
+    /// A group from 32 bytes that each hold one column's low four bits at `shift`.
+    #[inline]
+    fn from_nibbles(bytes: &[u8], shift: usize, scales: [u16; 2]) -> Self {
+        let nibbles = |quad: usize| (word(bytes, 4 * quad) >> shift) & LOW_NIBBLES;
+        Self { codes: from_fn(|plane| if plane < 4 { nibbles(plane) | nibbles(plane + 4) << 4 } else { 0 }), scales }
+    }
+
+    /// Adds bit 4 of each code, which is bit `column` of `bits`.
+    #[inline]
+    fn with_fifth_bits(mut self, bits: u32) -> Self {
+        // The multiplication spreads a quad's four bits over four bytes.
+        let spread = |quad: usize| (((bits >> (4 * quad)) & 0xF) * 0x0020_4081) & LOW_BITS;
+        self.codes[4] = (0..8).fold(0, |plane, quad| plane | spread(quad) << quad);
+        self
+    }
+}
+
+/// The plane of one high bit, from 32 bytes that each hold one column's bit at `shift`.
+#[inline]
+fn bit_plane(bytes: &[u8], shift: usize) -> u32 {
+    (0..8).fold(0, |plane, quad| plane | ((word(bytes, 4 * quad) >> shift) & LOW_BITS) << quad)
+}
+
+/// Q4_K and Q5_K: two f16s, twelve bytes of 6-bit scales and minimums, Q5_K's 32 bytes of high bits, the nibbles.
+#[inline]
+fn k_affine_group(block: &[u8], index: usize, five_bits: bool) -> Group {
+    let packed = &block[4..16];
+    let scale_and_minimum = if index < 4 {
+        [packed[index] & 63, packed[index + 4] & 63]
+    } else {
+        [(packed[index + 4] & 15) | (packed[index - 4] >> 6) << 4, (packed[index + 4] >> 4) | (packed[index] >> 6) << 4]
+    };
+    let nibbles = &block[block.len() - 128 + index / 2 * 32..];
+    let mut group = Group::from_nibbles(nibbles, index % 2 * 4, [u16::from_le_bytes(scale_and_minimum), 0]);
+    if five_bits {
+        group.codes[4] = bit_plane(&block[16..48], index);
+    }
+    group
+}
+
+/// Q6_K: 128 bytes of nibbles, 64 of high bit pairs, 16 signed scales and an f16, arranged in two halves.
+#[inline]
+fn q6_k_group(block: &[u8], index: usize) -> Group {
+    let (half, quarter) = (index / 4, index % 4);
+    let nibbles = &block[half * 64 + quarter % 2 * 32..];
+    let mut group = Group::from_nibbles(nibbles, quarter / 2 * 4, [short(block, 192 + 2 * index), 0]);
+    let high = &block[128 + half * 32..];
+    group.codes[4] = bit_plane(high, 2 * quarter);
+    group.codes[5] = bit_plane(high, 2 * quarter + 1);
+    group
+}
+
+#[inline]
+fn short(bytes: &[u8], at: usize) -> u16 {
+    u16::from_le(bytemuck::pod_read_unaligned(&bytes[at..at + 2]))
+}
+
+#[inline]
+fn word(bytes: &[u8], at: usize) -> u32 {
+    u32::from_le(bytemuck::pod_read_unaligned(&bytes[at..at + 4]))
+}

@@ -1,0 +1,20 @@
+//! What flashweld's back ends share: weight formats, the description of each op, errors, and the interface that a
+//! back end implements. Applications use the `flashweld` crate, which re-exports what they need from here.
+
+pub mod backend;
+mod blocks;
+mod error;
+pub mod layout;
+mod matrix;
+pub mod op;
+pub mod operand;
+mod pack;
+mod rope;
+pub mod sampling;
+mod weight_type;
+
+pub use error::{Error, Result};
+pub use matrix::{Matrix, MatrixShape};
+pub use pack::{RowOrder, pack};
+pub use rope::{Rope, RopePairing, rope_turns};
+pub use weight_type::WeightType;

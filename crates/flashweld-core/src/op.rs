@@ -1,0 +1,326 @@
+//! What each op computes. The `flashweld` crate lowers its public descriptors to these, and back ends plan them.
+//!
+//! Activations are f32 with one token after another. [`crate::operand`] lists what each op reads and writes.
+
+use crate::{MatrixShape, Result, Rope, RowOrder, layout::GROUP_CODES, require, sampling::Sampling};
+
+/// The tokens of a KV-cache page. A pool of keys or of values is f16, indexed by page, KV head, token, dimension.
+pub const PAGE_TOKENS: usize = 64;
+/// The position of a token that takes no part: it is not cached and sees no key.
+pub const NO_POSITION: u32 = u32::MAX;
+/// The most tokens in one call.
+pub const MAX_TOKENS: usize = 1 << 20;
+/// The largest head dimension.
+pub const MAX_HEAD_DIM: usize = 512;
+/// The most heads, and the widest row of any op.
+const MAX_HEADS: usize = 1 << 12;
+const MAX_WIDTH: usize = 1 << 24;
+
+/// An op with all its sizes.
+#[derive(Debug, Clone, PartialEq)]
+#[allow(missing_docs, reason = "`tokens` and `width` are the rows and the row length of the input")]
+pub enum Op {
+    /// One to three matrices times one input, then an epilogue.
+    Project(Projection),
+    /// An epilogue alone, on products that are already in memory. `rows[i]` is the width of product `i`.
+    Finish { tokens: usize, rows: Vec<usize>, epilogue: Epilogue },
+    /// Floats to Q8_1. For each block of 32, `scale = max|x| / 127`, `code = round_ties_even(x * (1 / scale))` and
+    /// `sum = scale * Σ code`. A block whose scale is below `f32::MIN_POSITIVE` becomes all zeros.
+    Quantize { tokens: usize, width: usize },
+    /// `x * weight / sqrt(mean(x²) + epsilon)`.
+    RmsNorm { tokens: usize, width: usize, epsilon: f32 },
+    /// Each token's query attends to cached keys `0..=position`. A token at [`NO_POSITION`] gets zeros, and one whose
+    /// position is past its page table, or whose pages are not all in the pool, gets NaN.
+    Attend { tokens: usize, heads: Heads, scale: f32 },
+    /// Looks up rows of a matrix as floats. A token past the last row gets NaN.
+    Embed { tokens: usize, matrix: MatrixShape },
+    /// Draws a token from each row of logits, then adds one to the row's counter. NaN logits are never drawn, and a
+    /// row with no logit above -∞ gives `u32::MAX`.
+    Sample { tokens: usize, vocabulary: usize, sampling: Sampling },
+    /// Reads `words` words as fast as the device can, to measure its bandwidth. The XOR of the [`SCAN_OUTPUTS`]
+    /// output words is the XOR of the input.
+    Scan { words: usize },
+}
+
+/// The output words of [`Op::Scan`], whose input is a multiple of this many.
+pub const SCAN_OUTPUTS: usize = 4096;
+
+/// Matrices of equal width times the same activations. Quantized matrices multiply the Q8_1 form of the input, and
+/// float matrices the floats.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Projection {
+    /// The columns of activations.
+    pub tokens: usize,
+    /// One matrix, gate and up, or Q, K and V, as the epilogue needs.
+    pub matrices: Vec<MatrixShape>,
+    /// The form of the activations.
+    pub input: InputForm,
+    /// What becomes of the products.
+    pub epilogue: Epilogue,
+    /// Which kernel to use.
+    pub kernel: MatmulKernel,
+}
+
+/// The form in which a projection gets its activations.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum InputForm {
+    /// f32.
+    Float,
+    /// f32, which goes through RMSNorm first.
+    Normed {
+        /// Added to the mean square.
+        epsilon: f32,
+    },
+    /// Q8_1 codes and scales, as the quantize op writes them. Only quantized matrices take them.
+    Quantized,
+}
+
+/// The kernel of a matmul.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum MatmulKernel {
+    /// The fastest that the device has.
+    #[default]
+    Auto,
+    /// The kernel that needs no special hardware, which GPUs older than NVIDIA's Hopper get. On the CPU it is `Auto`.
+    Portable,
+    /// A baseline for benchmarks: one thread an output, one weight at a time, with activations left as floats.
+    Naive,
+}
+
+/// What a projection does with its products.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Epilogue {
+    /// `output = product`.
+    Store,
+    /// `output += product`.
+    Add,
+    /// `output = activation(gate) * up`.
+    Gate(Activation),
+    /// Adds a bias, rotates Q and K, and stores Q, K and V.
+    Qkv(QkvEpilogue),
+}
+
+/// The function applied to the gate.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Activation {
+    /// `x * sigmoid(x)`, which makes SwiGLU.
+    Silu,
+    /// GELU in its tanh form, which makes GeGLU: `x * sigmoid(GELU_SLOPE * (x + GELU_CUBIC * x³))`.
+    Gelu,
+}
+
+/// `2 * sqrt(2 / π)`.
+pub const GELU_SLOPE: f32 = 1.595_769_2;
+/// The cubic coefficient of GELU's tanh form.
+pub const GELU_CUBIC: f32 = 0.044_715;
+
+/// The heads of grouped-query attention. Query head `h` reads KV head `h / (query / kv)`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Heads {
+    /// The query heads, a multiple of `kv`.
+    pub query: usize,
+    /// The key and value heads.
+    pub kv: usize,
+    /// The elements of a head: even, and at most 512.
+    pub dim: usize,
+}
+
+/// What follows the Q, K and V products.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct QkvEpilogue {
+    /// The shapes of Q, K and V.
+    pub heads: Heads,
+    /// Whether a bias is added.
+    pub bias: bool,
+    /// How Q and K are rotated, after the bias.
+    pub rope: Option<Rope>,
+    /// Whether K and V go to the paged f16 cache, not to f32 outputs. A token whose position is past its page table,
+    /// or whose page is not in the pool, is not cached.
+    pub cache: bool,
+}
+
+impl Heads {
+    /// The query heads that share a KV head.
+    pub const fn group(&self) -> usize {
+        self.query / self.kv
+    }
+
+    /// The elements of Q, K and V for one token.
+    pub const fn widths(&self) -> [usize; 3] {
+        [self.query * self.dim, self.kv * self.dim, self.kv * self.dim]
+    }
+
+    /// The elements of one page of keys, or of values.
+    pub const fn page_elements(&self) -> usize {
+        self.kv * PAGE_TOKENS * self.dim
+    }
+
+    /// Refuses head counts and dimensions that no kernel takes.
+    pub fn validate(&self, op: &'static str) -> Result<()> {
+        let Self { query, kv, dim } = *self;
+        require!(op, (1..=MAX_HEADS).contains(&query), "there must be 1 to {MAX_HEADS} query heads, not {query}");
+        require!(op, kv > 0 && query.is_multiple_of(kv), "{query} query heads do not divide among {kv} KV heads");
+        require!(
+            op,
+            (2..=MAX_HEAD_DIM).contains(&dim) && dim.is_multiple_of(2),
+            "the head dimension must be even and from 2 to {MAX_HEAD_DIM}, not {dim}"
+        );
+        Ok(())
+    }
+}
+
+impl QkvEpilogue {
+    /// The order in which the rows of matrix `index` (Q, K or V) are packed.
+    pub const fn row_order(&self, index: usize) -> RowOrder {
+        match self.rope {
+            Some(rope) if index < 2 => rope.row_order(self.heads.dim),
+            _ => RowOrder::Natural,
+        }
+    }
+}
+
+impl Epilogue {
+    /// Checks that products of these widths suit the epilogue.
+    pub fn validate(&self, op: &'static str, rows: &[usize]) -> Result<()> {
+        match self {
+            Self::Store | Self::Add => require!(op, rows.len() == 1, "needs one matrix, not {}", rows.len()),
+            Self::Gate(_) => require!(
+                op,
+                matches!(rows, [gate, up] if gate == up),
+                "gate and up must have the same number of rows, not {rows:?}"
+            ),
+            Self::Qkv(QkvEpilogue { heads, rope, .. }) => {
+                heads.validate(op)?;
+                let widths = heads.widths();
+                require!(op, rows == widths, "Q, K and V have {rows:?} rows, but {heads:?} needs {widths:?}");
+                if let Some(Rope { rotary_dim, .. }) = *rope {
+                    require!(
+                        op,
+                        (2..=heads.dim).contains(&rotary_dim) && rotary_dim.is_multiple_of(2),
+                        "the rotary dimension must be even and from 2 to {}, not {rotary_dim}",
+                        heads.dim
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Projection {
+    /// The width of the input.
+    pub fn columns(&self) -> usize {
+        self.matrices[0].columns
+    }
+
+    /// The rows of each matrix.
+    pub fn rows(&self) -> Vec<usize> {
+        self.matrices.iter().map(|matrix| matrix.rows).collect()
+    }
+
+    fn validate(&self, op: &'static str) -> Result<()> {
+        self.epilogue.validate(op, &self.rows())?;
+        for matrix in &self.matrices {
+            matrix.validate(op)?;
+            let (columns, first) = (matrix.columns, self.columns());
+            require!(op, columns == first, "the matrices must be equally wide, not {first} and {columns}");
+            require!(
+                op,
+                matrix.weight_type.is_quantized() || self.input != InputForm::Quantized,
+                "{} weights take float activations, not quantized ones",
+                matrix.weight_type
+            );
+        }
+        if let InputForm::Normed { epsilon } = self.input {
+            validate_epsilon(op, epsilon)?;
+        }
+        require!(
+            op,
+            self.kernel != MatmulKernel::Naive || (self.input, self.epilogue) == (InputForm::Float, Epilogue::Store),
+            "the naive kernel takes float activations and fuses nothing"
+        );
+        Ok(())
+    }
+}
+
+impl Op {
+    /// The name that errors use.
+    pub const fn name(&self) -> &'static str {
+        match self {
+            Self::Project(Projection { epilogue: Epilogue::Gate(_), .. }) => "gate-up",
+            Self::Project(Projection { epilogue: Epilogue::Qkv(_), .. }) => "QKV",
+            Self::Project(_) => "matmul",
+            Self::Finish { epilogue: Epilogue::Qkv(_), .. } => "RoPE",
+            Self::Finish { .. } => "gate",
+            Self::Quantize { .. } => "quantize",
+            Self::RmsNorm { .. } => "RMSNorm",
+            Self::Attend { .. } => "decode attention",
+            Self::Embed { .. } => "embed",
+            Self::Sample { .. } => "sample",
+            Self::Scan { .. } => "scan",
+        }
+    }
+
+    /// The tokens that the op works on.
+    pub const fn tokens(&self) -> usize {
+        match *self {
+            Self::Project(Projection { tokens, .. })
+            | Self::Finish { tokens, .. }
+            | Self::Quantize { tokens, .. }
+            | Self::RmsNorm { tokens, .. }
+            | Self::Attend { tokens, .. }
+            | Self::Embed { tokens, .. }
+            | Self::Sample { tokens, .. } => tokens,
+            Self::Scan { .. } => 1,
+        }
+    }
+
+    /// Refuses an op that has no meaning or is past a limit. Back ends see only ops that pass.
+    pub fn validate(&self) -> Result<()> {
+        let (op, tokens) = (self.name(), self.tokens());
+        require!(op, (1..=MAX_TOKENS).contains(&tokens), "there must be 1 to {MAX_TOKENS} tokens, not {tokens}");
+        match *self {
+            Self::Project(ref projection) => projection.validate(op)?,
+            Self::Finish { ref rows, epilogue, .. } => {
+                epilogue.validate(op, rows)?;
+                validate_width(op, rows[0])?;
+            }
+            Self::Quantize { width, .. } => {
+                validate_width(op, width)?;
+                require!(op, width.is_multiple_of(GROUP_CODES), "the width must be a multiple of 32, not {width}");
+            }
+            Self::RmsNorm { width, epsilon, .. } => {
+                validate_width(op, width)?;
+                validate_epsilon(op, epsilon)?;
+            }
+            Self::Attend { heads, scale, .. } => {
+                heads.validate(op)?;
+                let dim = heads.dim;
+                require!(op, dim.is_multiple_of(8), "the head dimension must be a multiple of 8, not {dim}");
+                require!(op, scale.is_finite(), "the scale must be finite, not {scale}");
+            }
+            Self::Embed { matrix, .. } => matrix.validate(op)?,
+            Self::Sample { vocabulary, sampling, .. } => {
+                validate_width(op, vocabulary)?;
+                sampling.validate()?;
+            }
+            Self::Scan { words } => require!(
+                op,
+                words > 0 && words.is_multiple_of(SCAN_OUTPUTS),
+                "the input must be a positive multiple of {SCAN_OUTPUTS} words, not {words}"
+            ),
+        }
+        Ok(())
+    }
+}
+
+fn validate_width(op: &'static str, width: usize) -> Result<()> {
+    require!(op, (1..=MAX_WIDTH).contains(&width), "a row must have 1 to {MAX_WIDTH} elements, not {width}");
+    Ok(())
+}
+
+fn validate_epsilon(op: &'static str, epsilon: f32) -> Result<()> {
+    require!(op, epsilon.is_normal() && epsilon > 0.0, "RMSNorm's epsilon must be positive, not {epsilon}");
+    Ok(())
+}

@@ -1,0 +1,267 @@
+//! The memory that each op reads and writes, and the one place where it is checked.
+
+use std::{ops::Index, sync::Arc};
+
+use crate::{
+    Error, Result,
+    backend::Memory,
+    layout::GROUP_CODES,
+    op::{Epilogue, Heads, InputForm, Op, QkvEpilogue, SCAN_OUTPUTS},
+};
+
+/// The bytes of [`Role::Counters`].
+pub const COUNTER_BYTES: usize = 4096;
+/// The most elements in one operand, so that GPU kernels can index with 32 bits. Weights count 16 bytes as one.
+pub const MAX_ELEMENTS: usize = u32::MAX as usize;
+
+/// What an operand is to its op.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Role {
+    /// f32 activations, queries or logits, or the words to scan.
+    Input,
+    /// Q8_1 codes: i8, by token and column.
+    Codes,
+    /// Q8_1 scale and sum: two f32s, by token and block.
+    CodeScales,
+    /// RMSNorm's f32 weight.
+    Norm,
+    /// Packed matrix 0, 1 or 2. For [`Op::Finish`] it is that matrix's f32 product, by token and natural row.
+    Matrix(u8),
+    /// The f32 biases of Q, K and V end to end, in natural row order.
+    Bias,
+    /// [`crate::rope_turns`] of each rotated pair.
+    Turns,
+    /// A u32 for each token: its position, or the counter of its draw.
+    Positions,
+    /// u32 page numbers: an equally long row for each token.
+    PageTable,
+    /// u32 token ids.
+    Tokens,
+    /// f32 results, or Q, or the words of a scan.
+    Output,
+    /// The f16 pool of keys, or f32 keys by token.
+    Keys,
+    /// The f16 pool of values, or f32 values by token.
+    Values,
+    /// Bytes with any content, as many as the kernel asked for.
+    Scratch,
+    /// u32s that are zero before a launch, and that it leaves zero.
+    Counters,
+}
+
+impl Role {
+    const COUNT: usize = 17;
+
+    const fn slot(self) -> usize {
+        match self {
+            Self::Matrix(index) => index as usize,
+            Self::Input => 3,
+            Self::Codes => 4,
+            Self::CodeScales => 5,
+            Self::Norm => 6,
+            Self::Bias => 7,
+            Self::Turns => 8,
+            Self::Positions => 9,
+            Self::PageTable => 10,
+            Self::Tokens => 11,
+            Self::Output => 12,
+            Self::Keys => 13,
+            Self::Values => 14,
+            Self::Scratch => 15,
+            Self::Counters => 16,
+        }
+    }
+
+    /// The name that errors use.
+    pub const fn name(self) -> &'static str {
+        const NAMES: [&str; Role::COUNT] = [
+            "first matrix",
+            "second matrix",
+            "third matrix",
+            "input",
+            "codes",
+            "scales",
+            "norm",
+            "bias",
+            "frequencies",
+            "positions",
+            "page_table",
+            "tokens",
+            "output",
+            "keys",
+            "values",
+            "workspace",
+            "workspace counters",
+        ];
+        NAMES[self.slot()]
+    }
+}
+
+/// A range of device memory, which it keeps alive.
+#[derive(Clone)]
+pub struct Span {
+    /// The allocation.
+    pub memory: Arc<dyn Memory>,
+    /// The first byte within it.
+    pub offset: usize,
+    /// The length.
+    pub bytes: usize,
+}
+
+impl Span {
+    /// The address of the first byte, on devices that have addresses.
+    pub fn address(&self) -> u64 {
+        self.memory.address() + self.offset as u64
+    }
+
+    /// A part of the span.
+    ///
+    /// # Panics
+    /// If the part is not inside it.
+    pub fn part(&self, offset: usize, bytes: usize) -> Self {
+        assert!(offset + bytes <= self.bytes, "bytes {offset}+{bytes} are outside a span of {}", self.bytes);
+        Self { memory: self.memory.clone(), offset: self.offset + offset, bytes }
+    }
+}
+
+/// The spans of one call, by role. Indexing panics on a role that the op does not have.
+#[derive(Clone, Default)]
+pub struct Operands([Option<Span>; Role::COUNT]);
+
+impl Operands {
+    /// Gives a role its span.
+    pub fn set(&mut self, role: Role, span: Span) {
+        self.0[role.slot()] = Some(span);
+    }
+
+    /// The span of a role, if the call has one.
+    pub fn get(&self, role: Role) -> Option<&Span> {
+        self.0[role.slot()].as_ref()
+    }
+}
+
+impl Index<Role> for Operands {
+    type Output = Span;
+
+    fn index(&self, role: Role) -> &Span {
+        self.get(role).unwrap_or_else(|| panic!("the call has no `{}`", role.name()))
+    }
+}
+
+/// What an op needs of one operand.
+#[derive(Debug, Clone, Copy)]
+pub struct Need {
+    /// Which operand.
+    pub role: Role,
+    element_bytes: usize,
+    elements: usize,
+    /// Pools and page tables are any positive multiple of `elements` long.
+    repeats: bool,
+}
+
+impl Need {
+    fn exactly(role: Role, element_bytes: usize, elements: usize) -> Self {
+        Self { role, element_bytes, elements, repeats: false }
+    }
+
+    fn words(role: Role, elements: usize) -> Self {
+        Self::exactly(role, 4, elements)
+    }
+
+    fn repeated(self) -> Self {
+        Self { repeats: true, ..self }
+    }
+
+    /// Refuses a length that the op's sizes make too long to index.
+    pub fn check_limit(&self, op: &'static str) -> Result<()> {
+        self.within_limit(op, self.elements)
+    }
+
+    /// Checks the length of the operand.
+    pub fn check(&self, op: &'static str, span: &Span) -> Result<()> {
+        let (operand, expected, actual) = (self.role.name(), self.elements, span.bytes / self.element_bytes);
+        if !self.repeats && span.bytes != expected * self.element_bytes {
+            return Err(Error::Length { op, operand, expected, actual });
+        }
+        if actual == 0 || !actual.is_multiple_of(expected) {
+            let reason = format!("has {actual} elements, but needs a positive multiple of {expected}");
+            return Err(Error::Operand { op, operand, reason });
+        }
+        self.within_limit(op, actual)
+    }
+
+    fn within_limit(&self, op: &'static str, elements: usize) -> Result<()> {
+        if elements > MAX_ELEMENTS {
+            let reason = format!("has {elements} elements, and the limit is {MAX_ELEMENTS}");
+            return Err(Error::Operand { op, operand: self.role.name(), reason });
+        }
+        Ok(())
+    }
+}
+
+impl Op {
+    /// Every operand of a valid op, apart from its workspace.
+    pub fn needs(&self) -> Vec<Need> {
+        let tokens = self.tokens();
+        let floats = |role, width: usize| Need::words(role, tokens * width);
+        let codes = |width| {
+            vec![Need::exactly(Role::Codes, 1, tokens * width), floats(Role::CodeScales, width / GROUP_CODES * 2)]
+        };
+        let packed =
+            |index, matrix: &crate::MatrixShape| Need::exactly(Role::Matrix(index), 16, matrix.packed_bytes() / 16);
+        match *self {
+            Self::Project(ref projection) => {
+                let columns = projection.columns();
+                let mut needs = match projection.input {
+                    InputForm::Float => vec![floats(Role::Input, columns)],
+                    InputForm::Normed { .. } => vec![floats(Role::Input, columns), Need::words(Role::Norm, columns)],
+                    InputForm::Quantized => codes(columns),
+                };
+                needs.extend((0..).zip(&projection.matrices).map(|(index, matrix)| packed(index, matrix)));
+                [needs, epilogue_needs(projection.epilogue, tokens, projection.matrices[0].rows)].concat()
+            }
+            Self::Finish { ref rows, epilogue, .. } => (0..)
+                .zip(rows)
+                .map(|(index, &width)| floats(Role::Matrix(index), width))
+                .chain(epilogue_needs(epilogue, tokens, rows[0]))
+                .collect(),
+            Self::Quantize { width, .. } => [vec![floats(Role::Input, width)], codes(width)].concat(),
+            Self::RmsNorm { width, .. } => {
+                vec![floats(Role::Input, width), Need::words(Role::Norm, width), floats(Role::Output, width)]
+            }
+            Self::Attend { heads, .. } => {
+                let width = heads.widths()[0];
+                let own = [floats(Role::Input, width), floats(Role::Output, width), floats(Role::Positions, 1)];
+                [own, cache_needs(heads, tokens)].concat()
+            }
+            Self::Embed { matrix, .. } => {
+                vec![packed(0, &matrix), floats(Role::Tokens, 1), floats(Role::Output, matrix.columns)]
+            }
+            Self::Sample { vocabulary, .. } => {
+                vec![floats(Role::Input, vocabulary), floats(Role::Positions, 1), floats(Role::Tokens, 1)]
+            }
+            Self::Scan { words } => vec![Need::words(Role::Input, words), Need::words(Role::Output, SCAN_OUTPUTS)],
+        }
+    }
+}
+
+fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {
+    let mut needs = vec![Need::words(Role::Output, tokens * rows)];
+    if let Epilogue::Qkv(QkvEpilogue { heads, bias, rope, cache }) = epilogue {
+        needs.extend(bias.then(|| Need::words(Role::Bias, heads.widths().iter().sum())));
+        needs.extend(rope.map(|rope| Need::words(Role::Turns, rope.rotary_dim / 2)));
+        needs.extend((cache || rope.is_some()).then(|| Need::words(Role::Positions, tokens)));
+        if cache {
+            needs.extend(cache_needs(heads, tokens));
+        } else {
+            needs.extend([Role::Keys, Role::Values].map(|role| Need::words(role, tokens * heads.widths()[1])));
+        }
+    }
+    needs
+}
+
+/// The two pools hold the same number of pages, which the caller checks.
+fn cache_needs(heads: Heads, tokens: usize) -> [Need; 3] {
+    let pool = |role| Need::exactly(role, 2, heads.page_elements()).repeated();
+    [pool(Role::Keys), pool(Role::Values), Need::words(Role::PageTable, tokens).repeated()]
+}

@@ -1,0 +1,1 @@
+//! The GPU kernels of flashweld, and their CUDA and wgpu runtimes.

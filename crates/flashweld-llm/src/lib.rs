@@ -1,0 +1,1 @@
+//! A small engine that runs language models on flashweld's kernels.

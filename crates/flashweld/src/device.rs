@@ -1,0 +1,104 @@
+use std::{fmt, num::NonZeroUsize, sync::Arc};
+
+use flashweld_core::backend::Backend;
+
+use crate::{DeviceInfo, DeviceKind, Error, InstructionSet, Result, Stream};
+
+/// An open device. Clones are the same device, and buffers, plans and streams work only with their own.
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) backend: Arc<dyn Backend>,
+}
+
+/// What [`Device::auto`] chose.
+#[derive(Debug)]
+pub struct Selection {
+    /// The fastest device that works.
+    pub device: Device,
+    /// Why each GPU that is present, and would have been faster, was not taken.
+    pub passed_over: Vec<Error>,
+}
+
+impl Device {
+    /// Opens a CUDA GPU if one works, and otherwise the CPU with `threads` threads.
+    pub fn auto(threads: Option<NonZeroUsize>) -> Result<Selection> {
+        let mut passed_over = Vec::new();
+        match Self::cuda(0) {
+            Ok(device) => return Ok(Selection { device, passed_over }),
+            Err(Error::NoDevice { .. }) => {}
+            Err(error) => passed_over.push(error),
+        }
+        Ok(Selection { device: Self::cpu(threads)?, passed_over })
+    }
+
+    /// Opens the first device of a kind. `threads` applies to the CPU.
+    pub fn open(kind: DeviceKind, threads: Option<NonZeroUsize>) -> Result<Self> {
+        match kind {
+            DeviceKind::Cpu => Self::cpu(threads),
+            DeviceKind::Cuda => Self::cuda(0),
+            DeviceKind::Vulkan | DeviceKind::Metal => Self::portable(kind),
+        }
+    }
+
+    /// Opens the CPU with its best instruction set. `None` is a thread for each core.
+    pub fn cpu(threads: Option<NonZeroUsize>) -> Result<Self> {
+        Self::cpu_with(InstructionSet::best(), threads)
+    }
+
+    /// Opens the CPU with one of [`InstructionSet::available`].
+    pub fn cpu_with(instructions: InstructionSet, threads: Option<NonZeroUsize>) -> Result<Self> {
+        Ok(Self { backend: flashweld_cpu::open(instructions, threads)? })
+    }
+
+    /// Opens a CUDA GPU on its primary context, which PyTorch and candle also use.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        #[cfg(feature = "cuda")]
+        return Ok(Self { backend: flashweld_gpu::cuda::open(ordinal)? });
+        #[cfg(not(feature = "cuda"))]
+        Err(Error::NoDevice { kind: "cuda", reason: format!("GPU {ordinal} needs a build with the `cuda` feature") })
+    }
+
+    fn portable(kind: DeviceKind) -> Result<Self> {
+        #[cfg(feature = "wgpu")]
+        return Ok(Self { backend: flashweld_gpu::portable::open(kind)? });
+        #[cfg(not(feature = "wgpu"))]
+        Err(Error::NoDevice { kind: kind.name(), reason: "it needs a build with the `wgpu` feature".into() })
+    }
+
+    /// What the device is.
+    pub fn info(&self) -> &DeviceInfo {
+        self.backend.info()
+    }
+
+    /// Makes a stream.
+    pub fn stream(&self) -> Result<Stream> {
+        Ok(Stream::new(self.clone(), self.backend.queue()?))
+    }
+
+    /// Refuses an operand that belongs to another device.
+    pub(crate) fn require_own(&self, other: &Self, op: &'static str, operand: &'static str) -> Result<()> {
+        if self != other {
+            let reason = format!("belongs to another `Device` ({other}) than the call ({self})");
+            return Err(Error::Operand { op, operand, reason });
+        }
+        Ok(())
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.backend, &other.backend)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info().fmt(f)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

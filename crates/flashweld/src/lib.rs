@@ -1,0 +1,59 @@
+//! Fused, quantized transformer kernels for NVIDIA GPUs, Vulkan and CPU SIMD.
+//!
+//! Every op goes **descriptor → plan → run**. A descriptor such as [`Matmul`] says what to compute. Planning
+//! validates it, then picks and compiles a kernel. Running takes borrowed views, allocates nothing, and can be
+//! captured in a [`Graph`].
+//!
+//! ```
+//! use flashweld::{Buffer, Device, Matmul, Matrix, MatrixShape, WeightType, Weights, Workspace};
+//!
+//! let device = Device::cpu(None)?;
+//! let stream = device.stream()?;
+//!
+//! let shape = MatrixShape::new(WeightType::F32, 2, 3);
+//! let rows = [1.0f32, 2.0, 3.0, 4.0, 5.0, 6.0];
+//! let weights = Weights::new(&device, Matrix::new(shape, bytemuck::cast_slice(&rows))?)?;
+//! let input = Buffer::from_slice(&device, &[1.0f32, 0.0, -1.0])?;
+//! let mut output = Buffer::zeros(&device, 2)?;
+//!
+//! let plan = Matmul::new(shape, 1).plan(&device)?;
+//! let mut workspace = Workspace::new(&device, plan.workspace_bytes())?;
+//! plan.run(&stream, &weights, input.view().into(), output.view_mut(), &mut workspace)?;
+//! assert_eq!(stream.to_vec(output.view())?, [-2.0, -2.0]);
+//! # Ok::<(), flashweld::Error>(())
+//! ```
+//!
+//! Activations are f32, one token after another.
+//!
+//! | op | computes |
+//! |---|---|
+//! | [`Matmul`] | Weights × activations, with an optional RMSNorm before it and a residual after it |
+//! | [`Qkv`] | RMSNorm, the Q, K and V projections, bias, RoPE and the cache write |
+//! | [`GateUp`] | RMSNorm, the gate and up projections, and SwiGLU or GeGLU |
+//! | [`DecodeAttention`] | One query a token over a paged f16 cache |
+//! | [`Quantize`] | Activations to Q8_1, which the projections also accept |
+//! | [`RmsNorm`], [`Gate`], [`RopeCache`] | The parts of the fused ops, on their own |
+//! | [`Embed`], [`Sample`] | Token ids to activations, and logits to token ids |
+//! | [`Scan`] | A plain read, to measure the device's bandwidth |
+
+mod buffer;
+mod device;
+mod ops;
+mod plan;
+mod stream;
+mod weights;
+
+pub use buffer::{Buffer, View, ViewMut};
+pub use device::{Device, Selection};
+pub use flashweld_core::{
+    Error, Matrix, MatrixShape, Result, Rope, RopePairing, WeightType,
+    backend::{DeviceInfo, DeviceKind},
+    op::{Activation, Heads, InputForm, MatmulKernel, NO_POSITION, PAGE_TOKENS, QkvEpilogue},
+    sampling::Sampling,
+};
+pub use flashweld_cpu::InstructionSet;
+pub use half::{bf16, f16};
+pub use ops::*;
+pub use plan::{Plan, Workspace};
+pub use stream::{Graph, Readback, Stream};
+pub use weights::{QkvWeights, RopeFrequencies, Weights};

@@ -1,0 +1,113 @@
+use flashweld_core::{op::Op, operand::Role};
+
+use crate::{Device, Plan, Result, Stream, View, ViewMut, plan::Binder};
+
+/// The activations of a projection, in the [`crate::InputForm`] that it was planned for.
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    /// `tokens × columns` floats. Quantized weights multiply their Q8_1 form, which the kernel makes itself.
+    Float(View<'a, f32>),
+    /// Floats that go through RMSNorm first.
+    Normed {
+        /// `tokens × columns` floats.
+        input: View<'a, f32>,
+        /// RMSNorm's weight for each column.
+        norm: View<'a, f32>,
+    },
+    /// The output of [`Quantize`].
+    Quantized {
+        /// `tokens × columns` codes.
+        codes: View<'a, i8>,
+        /// The scale and the sum of each block of 32 codes.
+        scales: View<'a, f32>,
+    },
+}
+
+impl<'a> From<View<'a, f32>> for Input<'a> {
+    fn from(input: View<'a, f32>) -> Self {
+        Self::Float(input)
+    }
+}
+
+impl Input<'_> {
+    pub(crate) fn bind(self, binder: &mut Binder<'_>) -> Result<()> {
+        match self {
+            Self::Float(input) => binder.add(Role::Input, input),
+            Self::Normed { input, norm } => binder.add(Role::Input, input)?.add(Role::Norm, norm),
+            Self::Quantized { codes, scales } => binder.add(Role::Codes, codes)?.add(Role::CodeScales, scales),
+        }
+        .map(drop)
+    }
+}
+
+/// Quantizes activations as Q8_1, so that several matmuls can share the work.
+///
+/// Each block of 32 gets `scale = max|x| / 127`, codes `round(x / scale)` and `sum = scale * Σ code`. The scale and
+/// the sum are f32, so they do not overflow.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Quantize {
+    /// The rows.
+    pub tokens: usize,
+    /// The length of a row, a multiple of 32.
+    pub width: usize,
+}
+
+impl Quantize {
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        Plan::new(device, self, &Op::Quantize { tokens: self.tokens, width: self.width })
+    }
+
+    /// The length of the `scales` output.
+    pub const fn scales_len(&self) -> usize {
+        self.tokens * (self.width / flashweld_core::layout::GROUP_CODES) * 2
+    }
+}
+
+impl Plan<Quantize> {
+    /// Writes a code for each input, and a scale and a sum for each block.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        input: View<'_, f32>,
+        codes: ViewMut<'_, i8>,
+        scales: ViewMut<'_, f32>,
+    ) -> Result<()> {
+        self.bind()
+            .add(Role::Input, input)?
+            .add(Role::Codes, codes.as_view())?
+            .add(Role::CodeScales, scales.as_view())?
+            .run(stream)
+    }
+}
+
+/// RMSNorm on its own: `x * weight / sqrt(mean(x²) + epsilon)` for each token.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct RmsNorm {
+    /// The rows.
+    pub tokens: usize,
+    /// The length of a row.
+    pub width: usize,
+    /// Added to the mean square.
+    pub epsilon: f32,
+}
+
+impl RmsNorm {
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        Plan::new(device, self, &Op::RmsNorm { tokens: self.tokens, width: self.width, epsilon: self.epsilon })
+    }
+}
+
+impl Plan<RmsNorm> {
+    /// Normalizes `input`, with a weight in `norm` for each column.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        input: View<'_, f32>,
+        norm: View<'_, f32>,
+        output: ViewMut<'_, f32>,
+    ) -> Result<()> {
+        self.bind().add(Role::Input, input)?.add(Role::Norm, norm)?.add(Role::Output, output.as_view())?.run(stream)
+    }
+}

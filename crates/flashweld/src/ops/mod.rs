@@ -1,0 +1,17 @@
+//! The public ops. Each is a descriptor, whose plan has a `run`.
+
+mod activations;
+mod attention;
+mod gate_up;
+mod matmul;
+mod qkv;
+mod scan;
+mod tokens;
+
+pub use activations::{Input, Quantize, RmsNorm};
+pub use attention::{DecodeAttention, PagedKv};
+pub use gate_up::{Gate, GateUp};
+pub use matmul::{Matmul, matmul};
+pub use qkv::{KvOutput, Qkv, QkvViews, RopeCache};
+pub use scan::Scan;
+pub use tokens::{Embed, Sample};

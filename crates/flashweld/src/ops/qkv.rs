@@ -1,0 +1,147 @@
+use flashweld_core::{
+    op::{Epilogue, Op, Projection},
+    operand::Role,
+};
+
+use crate::{
+    Device, Input, InputForm, MatmulKernel, MatrixShape, Plan, QkvEpilogue, QkvWeights, Result, RopeFrequencies,
+    Stream, View, ViewMut, Workspace, f16, plan::Binder,
+};
+
+/// Everything before attention in one launch: RMSNorm, the Q, K and V projections, bias, RoPE and the cache write.
+/// Each step but the projections is optional.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Qkv {
+    /// The Q, K and V matrices. They are equally wide, and each has its own type.
+    pub weights: [MatrixShape; 3],
+    /// The columns of activations.
+    pub tokens: usize,
+    /// The form of the activations.
+    pub input: InputForm,
+    /// The heads, and what follows the projections.
+    pub epilogue: QkvEpilogue,
+    /// Which kernel to use.
+    pub kernel: MatmulKernel,
+}
+
+/// What a [`QkvEpilogue`] reads and writes. Each `Option` is `Some` exactly when the epilogue uses it.
+pub struct QkvViews<'a> {
+    /// The biases of Q, K and V, end to end.
+    pub bias: Option<View<'a, f32>>,
+    /// RoPE's `rotary_dim / 2` frequencies.
+    pub frequencies: Option<&'a RopeFrequencies>,
+    /// Each token's position in its sequence, for RoPE and for the cache.
+    pub positions: Option<View<'a, u32>>,
+    /// Gets the queries, by token, head and dimension.
+    pub queries: ViewMut<'a, f32>,
+    /// Gets the keys and values.
+    pub kv: KvOutput<'a>,
+}
+
+/// Where keys and values go.
+pub enum KvOutput<'a> {
+    /// Into f32 arrays, by token, KV head and dimension.
+    Floats {
+        /// Gets the keys.
+        keys: ViewMut<'a, f32>,
+        /// Gets the values.
+        values: ViewMut<'a, f32>,
+    },
+    /// Into each token's slot of a cache laid out as [`crate::PagedKv`] says. A token whose position is past its row
+    /// of the table, or whose page is not in the pool, is not written.
+    Cache {
+        /// The pool of keys.
+        keys: ViewMut<'a, f16>,
+        /// The pool of values.
+        values: ViewMut<'a, f16>,
+        /// A row of page numbers for each token.
+        page_table: View<'a, u32>,
+    },
+}
+
+impl QkvViews<'_> {
+    fn bind(&self, binder: &mut Binder<'_>, epilogue: &QkvEpilogue) -> Result<()> {
+        binder
+            .add_some(Role::Bias, self.bias)?
+            .add_some(Role::Turns, self.frequencies.map(|frequencies| frequencies.0.view()))?
+            .add_some(Role::Positions, self.positions)?
+            .add(Role::Output, self.queries.as_view())?;
+        match (&self.kv, epilogue.cache) {
+            (KvOutput::Floats { keys, values }, false) => {
+                binder.add(Role::Keys, keys.as_view())?.add(Role::Values, values.as_view())?
+            }
+            (KvOutput::Cache { keys, values, page_table }, true) => binder
+                .add(Role::Keys, keys.as_view())?
+                .add(Role::Values, values.as_view())?
+                .add(Role::PageTable, *page_table)?,
+            (_, cache) => {
+                let needed = if cache { "Cache" } else { "Floats" };
+                return Err(binder.refuse(Role::Keys, format!("must be `KvOutput::{needed}`, as `cache` is {cache}")));
+            }
+        };
+        Ok(())
+    }
+}
+
+impl Qkv {
+    /// The projections of float activations.
+    pub const fn new(weights: [MatrixShape; 3], tokens: usize, epilogue: QkvEpilogue) -> Self {
+        Self { weights, tokens, input: InputForm::Float, epilogue, kernel: MatmulKernel::Auto }
+    }
+
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        let Self { weights, tokens, input, epilogue, kernel } = self;
+        let epilogue = Epilogue::Qkv(epilogue);
+        Plan::new(device, self, &Op::Project(Projection { tokens, matrices: weights.into(), input, epilogue, kernel }))
+    }
+}
+
+impl Plan<Qkv> {
+    /// Projects `input` into the outputs of `views`.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        weights: &QkvWeights,
+        input: Input<'_>,
+        views: QkvViews<'_>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        let (mut binder, descriptor) = (self.bind(), self.descriptor());
+        weights.bind(&mut binder, descriptor.weights, &descriptor.epilogue)?;
+        input.bind(&mut binder)?;
+        views.bind(&mut binder, &descriptor.epilogue)?;
+        binder.run_with(stream, workspace)
+    }
+}
+
+/// The last step of [`Qkv`] on its own: bias, RoPE and the cache write, on Q, K and V that are already in memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct RopeCache {
+    /// The tokens.
+    pub tokens: usize,
+    /// The heads, and which of the steps to take.
+    pub epilogue: QkvEpilogue,
+}
+
+impl RopeCache {
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        let Self { tokens, epilogue } = self;
+        epilogue.heads.validate("RoPE")?;
+        let rows = epilogue.heads.widths().into();
+        Plan::new(device, self, &Op::Finish { tokens, rows, epilogue: Epilogue::Qkv(epilogue) })
+    }
+}
+
+impl Plan<RopeCache> {
+    /// Turns the Q, K and V of `products`, each by token, head and dimension, into the outputs of `views`.
+    pub fn run(&self, stream: &Stream, products: [View<'_, f32>; 3], views: QkvViews<'_>) -> Result<()> {
+        let mut binder = self.bind();
+        for (index, product) in (0..).zip(products) {
+            binder.add(Role::Matrix(index), product)?;
+        }
+        views.bind(&mut binder, &self.descriptor().epilogue)?;
+        binder.run(stream)
+    }
+}

@@ -1,0 +1,70 @@
+use flashweld_core::{op::Op, operand::Role};
+
+use crate::{Device, MatrixShape, Plan, Result, Sampling, Stream, View, ViewMut, Weights, Workspace};
+
+/// Looks up a row of a matrix for each token id. The same [`Weights`] can serve a [`crate::Matmul`], so tied
+/// embeddings take memory once. An id past the last row gets NaN.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Embed {
+    /// The matrix, with a row for each id.
+    pub weights: MatrixShape,
+    /// The ids to look up.
+    pub tokens: usize,
+}
+
+impl Embed {
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        Plan::new(device, self, &Op::Embed { tokens: self.tokens, matrix: self.weights })
+    }
+}
+
+impl Plan<Embed> {
+    /// Writes `tokens × columns` floats.
+    pub fn run(&self, stream: &Stream, weights: &Weights, ids: View<'_, u32>, output: ViewMut<'_, f32>) -> Result<()> {
+        let mut binder = self.bind();
+        weights.bind(&mut binder, 0, self.descriptor().weights)?;
+        binder.add(Role::Tokens, ids)?.add(Role::Output, output.as_view())?.run(stream)
+    }
+}
+
+/// Draws a token id from each row of logits, on the device.
+///
+/// A draw depends on the seed, the row and the row's counter, which the op then increments. With positions as the
+/// counters, a captured decode step leaves its own next input. NaN logits are never drawn, and a row with no logit
+/// above -∞ gives `u32::MAX`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Sample {
+    /// The rows of logits.
+    pub tokens: usize,
+    /// The logits in a row.
+    pub vocabulary: usize,
+    /// How to draw.
+    pub sampling: Sampling,
+}
+
+impl Sample {
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        let Self { tokens, vocabulary, sampling } = self;
+        Plan::new(device, self, &Op::Sample { tokens, vocabulary, sampling })
+    }
+}
+
+impl Plan<Sample> {
+    /// Writes an id, and increments a counter, for each row.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        logits: View<'_, f32>,
+        counters: ViewMut<'_, u32>,
+        ids: ViewMut<'_, u32>,
+        workspace: &mut Workspace,
+    ) -> Result<()> {
+        self.bind()
+            .add(Role::Input, logits)?
+            .add(Role::Positions, counters.as_view())?
+            .add(Role::Tokens, ids.as_view())?
+            .run_with(stream, workspace)
+    }
+}

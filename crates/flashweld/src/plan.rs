@@ -1,0 +1,143 @@
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use flashweld_core::{
+    backend::{Call, Kernel},
+    op::Op,
+    operand::{COUNTER_BYTES, Need, Operands, Role},
+};
+
+use crate::{Buffer, Device, Error, Result, Stream, View};
+
+/// A descriptor `D` with its compiled kernel. It is immutable, and any number of threads and streams can run it.
+#[derive(Clone)]
+pub struct Plan<D> {
+    descriptor: D,
+    device: Device,
+    name: &'static str,
+    needs: Vec<Need>,
+    kernel: Arc<dyn Kernel>,
+}
+
+/// The scratch memory of the calls on one stream. One workspace serves every plan that it is large enough for.
+pub struct Workspace {
+    scratch: Buffer<u8>,
+    counters: Buffer<u8>,
+}
+
+impl Workspace {
+    /// Allocates room for plans whose [`Plan::workspace_bytes`] is at most `bytes`.
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Self::from_buffer(device, Buffer::zeros(device, bytes)?)
+    }
+
+    /// Uses `scratch`, whatever it holds.
+    pub fn from_buffer(device: &Device, scratch: Buffer<u8>) -> Result<Self> {
+        Ok(Self { scratch, counters: Buffer::zeros(device, COUNTER_BYTES)? })
+    }
+}
+
+impl<D> Plan<D> {
+    pub(crate) fn new(device: &Device, descriptor: D, op: &Op) -> Result<Self> {
+        op.validate()?;
+        let (name, needs) = (op.name(), op.needs());
+        needs.iter().try_for_each(|need| need.check_limit(name))?;
+        Ok(Self { descriptor, device: device.clone(), name, needs, kernel: device.backend.plan(op)? })
+    }
+
+    /// What was planned.
+    pub fn descriptor(&self) -> &D {
+        &self.descriptor
+    }
+
+    /// Which kernel was chosen, and why.
+    pub fn explain(&self) -> String {
+        self.kernel.description()
+    }
+
+    /// The kernel launches of one run.
+    pub fn launches(&self) -> usize {
+        self.kernel.launches()
+    }
+
+    /// The size of the [`Workspace`] that a run needs.
+    pub fn workspace_bytes(&self) -> usize {
+        self.kernel.scratch_bytes()
+    }
+
+    /// Starts gathering the operands of a run.
+    pub(crate) fn bind(&self) -> Binder<'_> {
+        let call = Call { kernel: self.kernel.clone(), operands: Operands::default() };
+        Binder { device: &self.device, op: self.name, needs: &self.needs, call }
+    }
+}
+
+/// Checks each operand of a run as it is added.
+pub(crate) struct Binder<'a> {
+    device: &'a Device,
+    op: &'static str,
+    needs: &'a [Need],
+    call: Call,
+}
+
+impl Binder<'_> {
+    /// Adds an operand. Those that the op writes must come from a `ViewMut`, so that they overlap no other.
+    pub fn add<T: Pod>(&mut self, role: Role, view: View<'_, T>) -> Result<&mut Self> {
+        let need = self.needs.iter().find(|need| need.role == role);
+        let need = need.ok_or_else(|| self.refuse(role, "was given, but the descriptor has no use for it".into()))?;
+        self.place(role, view)?;
+        need.check(self.op, &self.call.operands[role])?;
+        Ok(self)
+    }
+
+    /// Adds an operand if there is one.
+    pub fn add_some<T: Pod>(&mut self, role: Role, view: Option<View<'_, T>>) -> Result<&mut Self> {
+        match view {
+            Some(view) => self.add(role, view),
+            None => Ok(self),
+        }
+    }
+
+    /// An error about one operand.
+    pub fn refuse(&self, role: Role, reason: String) -> Error {
+        Error::Operand { op: self.op, operand: role.name(), reason }
+    }
+
+    /// Adds the workspace, and enqueues the call.
+    pub fn run_with(&mut self, stream: &Stream, workspace: &mut Workspace) -> Result<()> {
+        let (actual, expected) = (workspace.scratch.len(), self.call.kernel.scratch_bytes());
+        if actual < expected {
+            return Err(Error::Length { op: self.op, operand: Role::Scratch.name(), expected, actual });
+        }
+        self.place(Role::Scratch, workspace.scratch.view())?;
+        self.place(Role::Counters, workspace.counters.view())?;
+        self.run(stream)
+    }
+
+    /// Enqueues a call of an op that has no workspace.
+    pub fn run(&mut self, stream: &Stream) -> Result<()> {
+        self.device.require_own(stream.device(), self.op, "stream")?;
+        let operands = &self.call.operands;
+        if let Some(need) = self.needs.iter().find(|need| operands.get(need.role).is_none()) {
+            return Err(self.refuse(need.role, "is missing, and the descriptor needs it".into()));
+        }
+        if let (Some(keys), Some(values)) = (operands.get(Role::Keys), operands.get(Role::Values))
+            && keys.bytes != values.bytes
+        {
+            let reason = format!("has {} bytes, but `keys` has {}", values.bytes, keys.bytes);
+            return Err(self.refuse(Role::Values, reason));
+        }
+        // SAFETY: every need is met by an aligned span of this device, and written operands were borrowed mutably.
+        unsafe { stream.submit(std::slice::from_ref(&self.call)) }
+    }
+
+    fn place<T: Pod>(&mut self, role: Role, view: View<'_, T>) -> Result<()> {
+        let span = view.span_on(self.device, self.op, role.name())?;
+        let (address, alignment) = (span.address(), self.device.info().alignment);
+        if !address.is_multiple_of(alignment as u64) {
+            return Err(self.refuse(role, format!("starts at {address:#x}, which is no multiple of {alignment} bytes")));
+        }
+        self.call.operands.set(role, span);
+        Ok(())
+    }
+}
