@@ -1,8 +1,17 @@
-//! The SIMD kernels and thread pool of flashweld.
+//! The SIMD kernels and thread pool of flashweld. Applications use them through the `flashweld` crate.
 
-use std::{num::NonZeroUsize, sync::Arc};
+mod device;
+mod kernels;
+mod memory;
+mod pool;
+mod simd;
 
-use flashweld_core::{Error, Result, backend::Backend};
+use std::{fmt, num::NonZeroUsize, sync::Arc, thread};
+
+use flashweld_core::{Error, Result, backend::Backend, require};
+
+/// The most threads that a device may have.
+pub const MAX_THREADS: usize = 1024;
 
 /// The instructions that the CPU kernels use.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -18,16 +27,45 @@ pub enum InstructionSet {
 impl InstructionSet {
     /// Those that this processor has, the fastest first.
     pub fn available() -> Vec<Self> {
-        vec![Self::Plain]
+        [Self::Avx512, Self::Avx2, Self::Plain].into_iter().filter(|set| set.planner().is_some()).collect()
     }
 
     /// The fastest that this processor has.
     pub fn best() -> Self {
         Self::available()[0]
     }
+
+    fn planner(self) -> Option<Box<dyn kernels::Planner>> {
+        match self {
+            Self::Plain => Some(Box::new(simd::Plain)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => Some(Box::new(simd::Avx2::detect()?)),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => Some(Box::new(simd::Avx512::detect()?)),
+            #[cfg(not(target_arch = "x86_64"))]
+            Self::Avx2 | Self::Avx512 => None,
+        }
+    }
+}
+
+impl fmt::Display for InstructionSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Plain => "plain",
+            Self::Avx2 => "AVX2",
+            Self::Avx512 => "AVX-512 VNNI",
+        })
+    }
 }
 
 /// Opens the CPU. `None` is a thread for each core.
-pub fn open(_instructions: InstructionSet, _threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
-    Err(Error::NoDevice { kind: "cpu", reason: "this build has no CPU kernels".into() })
+pub fn open(instructions: InstructionSet, threads: Option<NonZeroUsize>) -> Result<Arc<dyn Backend>> {
+    let cores = || thread::available_parallelism().map_or(1, |cores| cores.get().min(MAX_THREADS));
+    let threads = threads.map_or_else(cores, NonZeroUsize::get);
+    require!("cpu", threads <= MAX_THREADS, "there must be 1 to {MAX_THREADS} threads, not {threads}");
+    let planner = instructions.planner().ok_or_else(|| Error::NoDevice {
+        kind: "cpu",
+        reason: format!("this processor does not have {instructions}"),
+    })?;
+    Ok(Arc::new(device::Cpu::new(instructions, planner, threads)?))
 }

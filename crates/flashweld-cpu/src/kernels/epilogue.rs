@@ -1,0 +1,231 @@
+//! What becomes of the products of a tile, whether a projection has just made them or they were in memory.
+
+use std::{array::from_fn, f32::consts::TAU, ops::Range};
+
+use flashweld_core::{
+    RowOrder,
+    layout::TILE_ROWS,
+    op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, NO_POSITION, PAGE_TOKENS, QkvEpilogue},
+    operand::{Operands, Role},
+};
+use half::{f16, slice::HalfFloatSliceExt};
+
+use super::{
+    Routine,
+    operands::{PageTable, Target, Views},
+    tile::Rows,
+};
+use crate::{pool::Pool, simd::Simd};
+
+const TILE_PAIRS: usize = TILE_ROWS / 2;
+
+/// The products that an epilogue takes, as items: the tiles of each matrix in turn, or of gate and up together.
+#[derive(Clone, Copy)]
+pub(super) struct Products {
+    epilogue: Epilogue,
+    /// Those of each matrix that has items of its own, and then zeros.
+    rows: [usize; 3],
+}
+
+impl Products {
+    pub fn new(epilogue: Epilogue, rows: &[usize]) -> Self {
+        Self { epilogue, rows: if let Ok(qkv) = rows.try_into() { qkv } else { [rows[0], 0, 0] } }
+    }
+
+    pub fn items(&self) -> usize {
+        self.rows.iter().map(|rows| rows.div_ceil(TILE_ROWS)).sum()
+    }
+
+    /// The matrices of an item, and its tile in each.
+    #[inline(always)]
+    pub fn locate(&self, item: usize) -> (Range<usize>, usize) {
+        let (mut matrix, mut tile) = (0, item);
+        while tile * TILE_ROWS >= self.rows[matrix] {
+            tile -= self.rows[matrix].div_ceil(TILE_ROWS);
+            matrix += 1;
+        }
+        (matrix..matrix + 1 + usize::from(matches!(self.epilogue, Epilogue::Gate(_))), tile)
+    }
+}
+
+/// The memory that an epilogue reads and writes.
+pub(super) struct Outputs<'a> {
+    products: Products,
+    /// The output, or Q, K and V.
+    floats: [Target<'a, f32>; 3],
+    bias: &'a [f32],
+    turns: &'a [u32],
+    positions: &'a [u32],
+    pools: [Target<'a, f16>; 2],
+    page_table: Option<PageTable<'a>>,
+}
+
+impl<'a> Outputs<'a> {
+    pub fn new(views: Views<'a>, products: &Products, tokens: usize) -> Self {
+        let pools = [Role::Keys, Role::Values].map(|role| views.write(role));
+        let page_table = match products.epilogue {
+            Epilogue::Qkv(QkvEpilogue { heads, cache: true, .. }) => {
+                Some(PageTable::new(views, tokens, pools[0].len() / heads.page_elements()))
+            }
+            _ => None,
+        };
+        Self {
+            products: *products,
+            floats: [Role::Output, Role::Keys, Role::Values].map(|role| views.write(role)),
+            bias: views.read(Role::Bias),
+            turns: views.read(Role::Turns),
+            positions: views.read(Role::Positions),
+            pools,
+            page_table,
+        }
+    }
+
+    /// Finishes one token's products of a tile of `matrix`. Only a gate uses the second of `products`.
+    ///
+    /// # Safety
+    /// No other thread has this tile of this matrix.
+    #[inline(always)]
+    pub unsafe fn finish<S: Simd>(&self, simd: S, matrix: usize, tile: usize, token: usize, products: [&Rows; 2]) {
+        let (rows, first) = (self.products.rows[matrix], tile * TILE_ROWS);
+        let count = TILE_ROWS.min(rows - first);
+        if let Epilogue::Qkv(qkv) = &self.products.epilogue {
+            // SAFETY: the caller has these rows to itself.
+            return unsafe { self.finish_qkv(qkv, matrix, first..first + count, token, *products[0]) };
+        }
+        // SAFETY: the caller has these rows to itself.
+        let output = unsafe { self.floats[0].part_mut(token * rows + first, count) };
+        let product = simd.load(products[0]);
+        let result = match self.products.epilogue {
+            Epilogue::Add => simd.add(simd.load_padded(output, 0.0), product),
+            Epilogue::Gate(activation) => simd.mul(activate(simd, activation, product), simd.load(products[1])),
+            _ => product,
+        };
+        simd.store(result, output);
+    }
+
+    /// # Safety
+    /// No other thread has these packed rows of this matrix.
+    #[inline(always)]
+    unsafe fn finish_qkv(
+        &self,
+        qkv: &QkvEpilogue,
+        matrix: usize,
+        packed: Range<usize>,
+        token: usize,
+        mut values: Rows,
+    ) {
+        let (dim, order, rows) = (qkv.heads.dim, qkv.row_order(matrix), self.products.rows[matrix]);
+        // The head of each packed row, its place among the head's packed rows, and its natural place in the head.
+        let (mut heads, mut places, mut elements) = ([0; TILE_ROWS], [0; TILE_ROWS], [0; TILE_ROWS]);
+        let (mut head, mut place) = (packed.start / dim, packed.start % dim);
+        for lane in 0..TILE_ROWS {
+            (heads[lane], places[lane], elements[lane]) = (head, place, order.source_row(place));
+            (head, place) = if place + 1 == dim { (head + 1, 0) } else { (head, place + 1) };
+        }
+        let lanes = 0..packed.len().min(TILE_ROWS);
+        if qkv.bias {
+            let bias = &self.bias[self.products.rows[..matrix].iter().sum()..];
+            lanes.clone().for_each(|lane| values[lane] += bias[heads[lane] * dim + elements[lane]]);
+        }
+        if qkv.rope.is_some() && matrix < 2 {
+            self.rotate(&mut values, &places, self.positions[token]);
+        }
+        let Some(page_table) = self.page_table.as_ref().filter(|_| matrix > 0) else {
+            for lane in lanes {
+                let index = token * rows + heads[lane] * dim + elements[lane];
+                // SAFETY: each packed row is a different natural row, and the caller has these to itself.
+                unsafe { self.floats[matrix].part_mut(index, 1)[0] = values[lane] };
+            }
+            return;
+        };
+        let position = self.positions[token];
+        let page = page_table.pages(token, position).and_then(|pages| pages.last().copied());
+        let Some(page) = page.filter(|&page| position != NO_POSITION && page_table.holds(page)) else { return };
+        let slot = page as usize * qkv.heads.page_elements() + position as usize % PAGE_TOKENS * dim;
+        let mut narrowed = [f16::ZERO; TILE_ROWS];
+        narrowed.convert_from_f32_slice(&values);
+        for lane in lanes {
+            let index = slot + heads[lane] * PAGE_TOKENS * dim + elements[lane];
+            // SAFETY: in any slot, only the thread that has this row writes this element, even if tokens share a slot.
+            unsafe { self.pools[matrix - 1].part_mut(index, 1)[0] = narrowed[lane] };
+        }
+    }
+
+    /// Rotates each pair of adjacent rows that has a frequency.
+    #[inline(always)]
+    fn rotate(&self, values: &mut Rows, places: &[usize; TILE_ROWS], position: u32) {
+        let turns: [Option<&u32>; TILE_PAIRS] = from_fn(|pair| self.turns.get(places[2 * pair] / 2));
+        let (mut sines, mut cosines) = ([0.0; TILE_PAIRS], [0.0; TILE_PAIRS]);
+        let angles = turns.map(|turns| turns.map_or(0, |&turns| position.wrapping_mul(turns)));
+        for pair in 0..TILE_PAIRS {
+            (sines[pair], cosines[pair]) = sin_cos(angles[pair]);
+        }
+        for (pair, [x, y]) in values.as_chunks_mut().0.iter_mut().enumerate() {
+            if turns[pair].is_some() {
+                (*x, *y) = (*x * cosines[pair] - *y * sines[pair], *x * sines[pair] + *y * cosines[pair]);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats {
+    let negated_argument = match activation {
+        Activation::Silu => simd.sub(simd.splat(0.0), x),
+        Activation::Gelu => {
+            simd.mul(x, simd.mul_add(simd.mul(x, x), simd.splat(-GELU_SLOPE * GELU_CUBIC), simd.splat(-GELU_SLOPE)))
+        }
+    };
+    simd.div(x, simd.add(simd.splat(1.0), simd.exp(negated_argument)))
+}
+
+/// The sine and cosine of an angle in 2⁻³² turns, without branches so that a loop of them vectorizes.
+#[inline(always)]
+fn sin_cos(angle: u32) -> (f32, f32) {
+    let quarters = angle.wrapping_add(1 << 29) >> 30;
+    let rest = angle.wrapping_sub(quarters << 30) as i32 as f32 * (TAU / (1u64 << 32) as f32);
+    let series = |terms: [f32; 5]| terms.into_iter().reduce(|sum, term| sum * (rest * rest) + term).unwrap_or(0.0);
+    let sine = rest * series([1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0]);
+    let cosine = series([1.0 / 40320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0]);
+    let (sine, cosine) = if quarters & 1 == 0 { (sine, cosine) } else { (cosine, -sine) };
+    if quarters & 2 == 0 { (sine, cosine) } else { (-sine, -cosine) }
+}
+
+pub(super) struct Finish<S> {
+    pub simd: S,
+    pub tokens: usize,
+    pub products: Products,
+}
+
+impl<S: Simd> Routine for Finish<S> {
+    fn description(&self) -> String {
+        format!("a projection's epilogue, {TILE_ROWS} rows an item")
+    }
+
+    unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
+        let Self { simd, tokens, ref products } = *self;
+        // SAFETY: the caller vouches for the operands.
+        let views = unsafe { Views::new(operands) };
+        let sources = [0, 1, 2].map(|index| views.read::<f32>(Role::Matrix(index)));
+        let outputs = Outputs::new(views, products, tokens);
+        pool.split(products.items(), tokens * size_of::<[Rows; 2]>(), |items| {
+            for (matrices, tile) in items.map(|item| products.locate(item)) {
+                let (matrix, rows) = (matrices.start, products.rows[matrices.start]);
+                let order =
+                    if let Epilogue::Qkv(qkv) = products.epilogue { qkv.row_order(matrix) } else { RowOrder::Natural };
+                // Lanes past the last row repeat it, and are not stored.
+                let natural: [usize; TILE_ROWS] =
+                    from_fn(|lane| order.source_row((tile * TILE_ROWS + lane).min(rows - 1)));
+                for token in 0..tokens {
+                    let [first, second] =
+                        [matrix, matrices.end - 1].map(|index| natural.map(|row| sources[index][token * rows + row]));
+                    simd.vectorize(
+                        // SAFETY: the pool gives each item to one thread.
+                        #[inline(always)]
+                        || unsafe { outputs.finish(simd, matrix, tile, token, [&first, &second]) },
+                    );
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,78 @@
+//! A routine for each op, written once over [`Simd`].
+
+mod activations;
+mod attend;
+mod embed;
+mod epilogue;
+mod naive;
+mod operands;
+mod project;
+mod sample;
+mod scan;
+mod tile;
+
+use flashweld_core::{
+    op::{MatmulKernel, Op},
+    operand::Operands,
+};
+
+use crate::{pool::Pool, simd::Simd};
+
+/// A planned op.
+pub(crate) trait Routine: Send + Sync {
+    /// How it works.
+    fn description(&self) -> String;
+
+    /// The bytes of workspace that it needs.
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    /// Does the op, without allocating.
+    ///
+    /// # Safety
+    /// The operands meet the contract of [`flashweld_core::backend::Queue`], and nothing else uses them meanwhile.
+    unsafe fn run(&self, operands: &Operands, pool: &mut Pool);
+}
+
+/// An instruction set, with its type erased.
+pub(crate) trait Planner: Send + Sync {
+    /// The routine of a valid op, for a pool of `threads`.
+    fn plan(&self, op: &Op, threads: usize) -> Box<dyn Routine>;
+}
+
+impl<S: Simd> Planner for S {
+    fn plan(&self, op: &Op, threads: usize) -> Box<dyn Routine> {
+        let simd = *self;
+        match *op {
+            Op::Project(ref projection) if projection.kernel == MatmulKernel::Naive => {
+                Box::new(naive::Naive { matrix: projection.matrices[0], tokens: projection.tokens })
+            }
+            Op::Project(ref projection) => Box::new(project::Project::new(simd, projection)),
+            Op::Finish { tokens, ref rows, epilogue } => {
+                Box::new(epilogue::Finish { simd, tokens, products: epilogue::Products::new(epilogue, rows) })
+            }
+            Op::Quantize { tokens, width } => Box::new(activations::Quantize { simd, tokens, width }),
+            Op::RmsNorm { tokens, width, epsilon } => Box::new(activations::RmsNorm { simd, tokens, width, epsilon }),
+            Op::Attend { tokens, heads, scale } => Box::new(attend::Attend { simd, tokens, heads, scale }),
+            Op::Embed { tokens, matrix } => Box::new(embed::Embed { tokens, matrix }),
+            Op::Sample { tokens, vocabulary, sampling } => {
+                Box::new(sample::Sample { simd, tokens, vocabulary, sampling, slots: threads.min(tokens) })
+            }
+            Op::Scan { .. } => Box::new(scan::Scan { simd }),
+        }
+    }
+}
+
+/// Calls `$function::<S, .., COUNT>` with a count from 1 to 4 as its last generic argument.
+macro_rules! with_count {
+    ($count:expr, $function:ident::<$($generic:tt),*>($($argument:expr),*)) => {
+        match $count {
+            1 => $function::<$($generic,)* 1>($($argument),*),
+            2 => $function::<$($generic,)* 2>($($argument),*),
+            3 => $function::<$($generic,)* 3>($($argument),*),
+            _ => $function::<$($generic,)* 4>($($argument),*),
+        }
+    };
+}
+use with_count;

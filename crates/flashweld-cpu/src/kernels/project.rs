@@ -1,0 +1,189 @@
+//! One to three matrices times a batch of tokens, then an epilogue.
+//!
+//! The first step norms and quantizes each token into the workspace. In the second an item is a tile, or gate's and
+//! up's tiles of the same rows, and each thread streams through a contiguous run of them.
+
+use flashweld_core::{
+    MatrixShape,
+    layout::{GROUP_CODES, TILE_ROWS},
+    op::{InputForm, Projection},
+    operand::{Operands, Role},
+};
+
+use super::{
+    Routine,
+    activations::{Block, normalize},
+    epilogue::{Outputs, Products},
+    operands::{Views, scratch_bytes},
+    tile::{self, Activations, TILE_TOKENS},
+};
+use crate::{
+    pool::Pool,
+    simd::{LANES, Simd},
+};
+
+/// The activations of one pass over the weights, which should stay in a core's second-level cache.
+const BATCH_BYTES: usize = 256 << 10;
+
+pub(super) struct Project<S> {
+    simd: S,
+    tokens: usize,
+    /// The tokens of one pass over the weights.
+    batch: usize,
+    input: InputForm,
+    columns: usize,
+    /// The floats and the blocks that the workspace holds for each token. Either may be 0.
+    float_stride: usize,
+    block_stride: usize,
+    products: Products,
+    matrices: [Option<Tiled>; 3],
+}
+
+#[derive(Clone, Copy)]
+struct Tiled {
+    shape: MatrixShape,
+    tile_bytes: usize,
+}
+
+impl<S: Simd> Project<S> {
+    pub fn new(simd: S, projection: &Projection) -> Self {
+        let Projection { tokens, input, epilogue, ref matrices, .. } = *projection;
+        let columns = projection.columns();
+        let any = |quantized| matrices.iter().any(|matrix| matrix.weight_type.is_quantized() == quantized);
+        let stages_floats = any(false) || matches!(input, InputForm::Normed { .. });
+        let float_stride = if stages_floats { columns.next_multiple_of(LANES) } else { 0 };
+        let block_stride = if any(true) { columns / GROUP_CODES } else { 0 };
+        let token_bytes = if any(false) { float_stride * size_of::<f32>() } else { block_stride * size_of::<Block>() };
+        let tiled = |&shape: &MatrixShape| Tiled { shape, tile_bytes: shape.layout().tile_bytes(columns) };
+        Self {
+            simd,
+            tokens,
+            batch: (BATCH_BYTES / token_bytes).max(1).next_multiple_of(TILE_TOKENS).min(tokens),
+            input,
+            columns,
+            float_stride,
+            block_stride,
+            products: Products::new(epilogue, &projection.rows()),
+            matrices: std::array::from_fn(|index| matrices.get(index).map(tiled)),
+        }
+    }
+
+    /// The first block of the workspace that lies after all the floats.
+    fn first_block(&self) -> usize {
+        (self.batch * self.float_stride * size_of::<f32>()).div_ceil(size_of::<Block>())
+    }
+
+    /// Puts `token` into a slot of the workspace, in the forms that the matrices take.
+    #[inline(always)]
+    fn stage(&self, views: Views<'_>, token: usize, floats: &mut [f32], blocks: &mut [Block]) {
+        if self.input == InputForm::Quantized {
+            let first = token * blocks.len();
+            let (codes, scales) = (&views.read(Role::Codes)[first..], &views.read(Role::CodeScales)[first..]);
+            for ((block, codes), &scales) in blocks.iter_mut().zip(codes).zip(scales) {
+                *block = Block::from_codes(codes, scales);
+            }
+            return;
+        }
+        let mut values = &views.read::<f32>(Role::Input)[token * self.columns..][..self.columns];
+        if let Some((floats, padding)) = floats.split_at_mut_checked(self.columns) {
+            match self.input {
+                InputForm::Normed { epsilon } => normalize(self.simd, values, views.read(Role::Norm), epsilon, floats),
+                _ => floats.copy_from_slice(values),
+            }
+            padding.fill(0.0);
+            values = floats;
+        }
+        for (block, values) in blocks.iter_mut().zip(values.as_chunks().0) {
+            *block = Block::quantize(self.simd, values);
+        }
+    }
+
+    /// Multiplies the tiles of one item by the staged tokens `first..first + count`, and finishes their products.
+    ///
+    /// # Safety
+    /// No other thread has this item.
+    #[inline(always)]
+    unsafe fn multiply(&self, item: usize, weights: &[&[u8]; 3], batch: &Batch<'_>, outputs: &Outputs<'_>) {
+        let (matrices, tile) = self.products.locate(item);
+        let mut products = [[[0.0; TILE_ROWS]; TILE_TOKENS]; 2];
+        for slot in (0..batch.count).step_by(TILE_TOKENS) {
+            let count = TILE_TOKENS.min(batch.count - slot);
+            let input = Activations {
+                floats: &batch.input.floats[slot * self.float_stride..],
+                blocks: &batch.input.blocks[slot * self.block_stride..],
+                ..batch.input
+            };
+            for (products, index) in products.iter_mut().zip(matrices.clone()) {
+                let Tiled { shape, tile_bytes } = self.matrices[index].as_ref().expect("each product has a matrix");
+                let tile = &weights[index][tile * tile_bytes..][..*tile_bytes];
+                tile::multiply(self.simd, shape, tile, &input, &mut products[..count]);
+            }
+            for offset in 0..count {
+                let products = [&products[0][offset], &products[1][offset]];
+                // SAFETY: the caller has this item to itself.
+                unsafe { outputs.finish(self.simd, matrices.start, tile, batch.first + slot + offset, products) };
+            }
+        }
+    }
+}
+
+/// The staged tokens `first..first + count`.
+struct Batch<'a> {
+    first: usize,
+    count: usize,
+    input: Activations<'a>,
+}
+
+impl<S: Simd> Routine for Project<S> {
+    fn description(&self) -> String {
+        let activations = if self.block_stride == 0 { "float" } else { "Q8_1" };
+        let (together, batch) = (self.tokens.min(TILE_TOKENS), self.batch);
+        format!("tiles of {TILE_ROWS} rows × {together} of {batch} tokens a pass, on {activations} activations")
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        scratch_bytes((self.first_block() + self.batch * self.block_stride) * size_of::<Block>())
+    }
+
+    unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
+        let Self { simd, float_stride, block_stride, .. } = *self;
+        // SAFETY: the caller vouches for the operands.
+        let views = unsafe { Views::new(operands) };
+        let (floats, blocks, first_block) = (views.scratch::<f32>(), views.scratch::<Block>(), self.first_block());
+        let weights = [0, 1, 2].map(|index| views.read::<u8>(Role::Matrix(index)));
+        let outputs = Outputs::new(views, &self.products, self.tokens);
+        let items = self.products.items();
+        let item_bytes = weights.iter().map(|bytes| bytes.len()).sum::<usize>() / items;
+        for first in (0..self.tokens).step_by(self.batch) {
+            let count = self.batch.min(self.tokens - first);
+            pool.split(count, self.columns * size_of::<f32>(), |slots| {
+                for slot in slots {
+                    // SAFETY: only this thread has this slot, and the blocks lie after all the floats.
+                    let (floats, blocks) = unsafe {
+                        let first_block = first_block + slot * block_stride;
+                        (floats.part_mut(slot * float_stride, float_stride), blocks.part_mut(first_block, block_stride))
+                    };
+                    simd.vectorize(
+                        #[inline(always)]
+                        || self.stage(views, first + slot, floats, blocks),
+                    );
+                }
+            });
+            // SAFETY: nothing writes the workspace until the next batch.
+            let (floats, blocks) =
+                unsafe { (floats.part(0, count * float_stride), blocks.part(first_block, count * block_stride)) };
+            let batch = Batch { first, count, input: Activations { floats, blocks, float_stride, block_stride } };
+            pool.split(items, item_bytes * count, |items| {
+                simd.vectorize(
+                    #[inline(always)]
+                    || {
+                        for item in items {
+                            // SAFETY: the pool gives each item to one thread.
+                            unsafe { self.multiply(item, &weights, &batch, &outputs) };
+                        }
+                    },
+                );
+            });
+        }
+    }
+}

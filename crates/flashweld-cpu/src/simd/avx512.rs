@@ -1,0 +1,83 @@
+//! AVX-512 with VNNI: a vector is one register.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::f16;
+
+use super::{LANES, Simd, intrinsics};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        present.then_some(Self(()))
+    }
+}
+
+impl Simd for Avx512 {
+    type Floats = __m512;
+    type Ints = __m512i;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: `detect` found these features.
+        unsafe { enabled(body) }
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
+        fn largest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+        fn add_pairs(a: __m512, b: __m512) -> __m512 {
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b))
+        }
+
+        fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn add_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
+        fn shift_left(a: __m512i, bits: usize) -> __m512i { _mm512_sll_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
+        fn shift_right(a: __m512i, bits: usize) -> __m512i { _mm512_srl_epi32(a, _mm_cvtsi32_si128(bits as i32)) }
+        fn shift_right_signed(a: __m512i, bits: usize) -> __m512i {
+            _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits as i32))
+        }
+
+        fn dot(_bits: usize, sums: __m512i, codes: &[__m512i; 4], quads: &[i32; 4]) -> __m512i {
+            let mut sums = sums;
+            for index in 0..4 {
+                sums = _mm512_dpbusd_epi32(sums, codes[index], _mm512_set1_epi32(quads[index]));
+            }
+            sums
+        }
+
+        fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn round(a: __m512) -> __m512i { _mm512_cvtps_epi32(a) }
+        fn widen_f16(values: [f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(values)) }
+        fn widen_u16(values: [u16; LANES]) -> __m512i { _mm512_cvtepu16_epi32(cast(values)) }
+        fn unzip(a: __m512i) -> [[u16; LANES]; 2] {
+            [cast(_mm512_cvtepi32_epi16(a)), cast(_mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)))]
+        }
+        fn narrow(a: __m512i) -> [i8; LANES] { cast(_mm512_cvtepi32_epi8(a)) }
+    }
+}

@@ -1,0 +1,159 @@
+//! The vectors that kernels are written over: 16 lanes of 32 bits, which is a cache line and a row of a tile.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod plain;
+#[cfg(test)]
+mod tests;
+
+use std::f32::consts::LOG2_E;
+
+use bytemuck::Pod;
+use half::f16;
+
+pub(crate) use self::plain::Plain;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::{avx2::Avx2, avx512::Avx512};
+
+/// The lanes of a vector.
+pub(crate) const LANES: usize = 16;
+
+/// Proof that this processor has an instruction set, and the operations on its vectors.
+///
+/// The operations become instructions only inside [`Simd::vectorize`], so everything that calls them is
+/// `#[inline(always)]`, and uses loops where a closure might be left out of line.
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
+    /// 16 `f32`s.
+    type Floats: Pod;
+    /// 16 `i32`s, or 64 bytes.
+    type Ints: Pod;
+
+    /// Calls `body`, compiled with this set's instructions.
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `a * b + c`, fused where the set can.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// The larger, or `b` if either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// The smaller, or `b` if either is NaN.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// The sum of the lanes.
+    fn sum(self, a: Self::Floats) -> f32;
+    /// The largest lane, if none is NaN.
+    fn largest(self, a: Self::Floats) -> f32;
+    /// Lanes `2 * i` and `2 * i + 1` added, those of `a` and then those of `b`.
+    fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+
+    fn splat_int(self, value: i32) -> Self::Ints;
+    /// Wraps on overflow.
+    fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn shift_left(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// Shifts in zeros.
+    fn shift_right(self, a: Self::Ints, bits: usize) -> Self::Ints;
+    /// Shifts in the sign.
+    fn shift_right_signed(self, a: Self::Ints, bits: usize) -> Self::Ints;
+
+    /// Adds to each lane the products of its four bytes in each of `codes`, which are below `2^bits`, with the four
+    /// signed bytes of the matching quad. It is exact.
+    fn dot(self, bits: usize, sums: Self::Ints, codes: &[Self::Ints; 4], quads: &[i32; 4]) -> Self::Ints;
+
+    fn to_floats(self, a: Self::Ints) -> Self::Floats;
+    /// Rounds ties to even. A lane that is NaN or out of range becomes any integer.
+    fn round(self, a: Self::Floats) -> Self::Ints;
+    fn widen_f16(self, values: [f16; LANES]) -> Self::Floats;
+    fn widen_u16(self, values: [u16; LANES]) -> Self::Ints;
+    /// The low 16 bits of each lane, and the high 16.
+    fn unzip(self, a: Self::Ints) -> [[u16; LANES]; 2];
+    /// Narrows lanes that are within the range of `i8`.
+    fn narrow(self, a: Self::Ints) -> [i8; LANES];
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Self::Floats {
+        bytemuck::cast(*values)
+    }
+
+    /// Loads up to 16 values, with `padding` in the other lanes.
+    #[inline(always)]
+    fn load_padded(self, values: &[f32], padding: f32) -> Self::Floats {
+        self.load(&padded(values, padding))
+    }
+
+    #[inline(always)]
+    fn lanes(self, a: Self::Floats) -> [f32; LANES] {
+        bytemuck::cast(a)
+    }
+
+    /// Stores as many lanes as `target` has room for.
+    #[inline(always)]
+    fn store(self, a: Self::Floats, target: &mut [f32]) {
+        match target.first_chunk_mut() {
+            Some(whole) => *whole = self.lanes(a),
+            None => target.copy_from_slice(&self.lanes(a)[..target.len()]),
+        }
+    }
+
+    /// `e^x` within 3 × 10⁻⁷ of its value. It is 0 below -87.7 and ∞ above 88.4.
+    #[inline(always)]
+    fn exp(self, x: Self::Floats) -> Self::Floats {
+        // The first part has few enough bits for its product with the exponent to be exact.
+        const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+        const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+        let mut rest = self.min(self.splat(89.0), self.max(self.splat(-88.0), x));
+        let exponent = self.round(self.mul(rest, self.splat(LOG2_E)));
+        for part in LN_2_PARTS {
+            rest = self.mul_add(self.to_floats(exponent), self.splat(-part), rest);
+        }
+        let mut series = self.splat(1.0 / 5040.0);
+        for coefficient in TAYLOR {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        self.mul(series, bytemuck::cast(self.shift_left(self.add_ints(exponent, self.splat_int(127)), 23)))
+    }
+}
+
+/// The first 16 of `values`, followed by `padding` if there are fewer.
+#[inline(always)]
+pub(crate) fn padded<T: Copy>(values: &[T], padding: T) -> [T; LANES] {
+    if let Some(whole) = values.first_chunk() {
+        return *whole;
+    }
+    let mut lanes = [padding; LANES];
+    lanes[..values.len()].copy_from_slice(values);
+    lanes
+}
+
+/// Starts to fetch the cache line at any address, valid or not.
+#[inline(always)]
+pub(crate) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Defines methods of an instruction set, each one expression of its intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $output {
+            // SAFETY: `self` proves that the processor has the instructions, and they take no pointers.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;

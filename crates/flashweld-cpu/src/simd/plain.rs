@@ -1,0 +1,105 @@
+//! Arrays, which the compiler vectorizes with whatever every processor of the target has.
+
+use std::array::from_fn;
+
+use half::{f16, slice::HalfFloatSliceExt};
+
+use super::{LANES, Simd};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Plain;
+
+type Floats = [f32; LANES];
+type Ints = [i32; LANES];
+
+/// Defines methods that compute lane `$lane` of their result with one expression.
+macro_rules! lanewise {
+    ($lane:ident; $(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
+        #[inline]
+        fn $name(self, $($argument: $type),*) -> $output {
+            from_fn(|$lane| $body)
+        }
+    )*};
+}
+
+impl Simd for Plain {
+    type Floats = Floats;
+    type Ints = Ints;
+
+    #[inline(always)]
+    fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
+        body()
+    }
+
+    lanewise! { i;
+        fn add(a: Floats, b: Floats) -> Floats { a[i] + b[i] }
+        fn sub(a: Floats, b: Floats) -> Floats { a[i] - b[i] }
+        fn mul(a: Floats, b: Floats) -> Floats { a[i] * b[i] }
+        fn div(a: Floats, b: Floats) -> Floats { a[i] / b[i] }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { a[i] * b[i] + c[i] }
+        fn max(a: Floats, b: Floats) -> Floats { if a[i] > b[i] { a[i] } else { b[i] } }
+        fn min(a: Floats, b: Floats) -> Floats { if a[i] < b[i] { a[i] } else { b[i] } }
+        fn add_pairs(a: Floats, b: Floats) -> Floats {
+            let source = if i < LANES / 2 { &a } else { &b };
+            source[2 * i % LANES] + source[2 * i % LANES + 1]
+        }
+
+        fn add_ints(a: Ints, b: Ints) -> Ints { a[i].wrapping_add(b[i]) }
+        fn and(a: Ints, b: Ints) -> Ints { a[i] & b[i] }
+        fn or(a: Ints, b: Ints) -> Ints { a[i] | b[i] }
+        fn xor(a: Ints, b: Ints) -> Ints { a[i] ^ b[i] }
+        fn shift_left(a: Ints, bits: usize) -> Ints { a[i] << bits }
+        fn shift_right(a: Ints, bits: usize) -> Ints { (a[i] as u32 >> bits) as i32 }
+        fn shift_right_signed(a: Ints, bits: usize) -> Ints { a[i] >> bits }
+
+        fn to_floats(a: Ints) -> Floats { a[i] as f32 }
+        fn round(a: Floats) -> Ints { a[i].round_ties_even() as i32 }
+        fn widen_u16(values: [u16; LANES]) -> Ints { i32::from(values[i]) }
+        fn narrow(a: Ints) -> [i8; LANES] { a[i] as i8 }
+    }
+
+    #[inline]
+    fn splat(self, value: f32) -> Floats {
+        [value; LANES]
+    }
+
+    #[inline]
+    fn splat_int(self, value: i32) -> Ints {
+        [value; LANES]
+    }
+
+    #[inline]
+    fn sum(self, a: Floats) -> f32 {
+        a.iter().sum()
+    }
+
+    #[inline]
+    fn largest(self, a: Floats) -> f32 {
+        a.into_iter().fold(f32::NEG_INFINITY, f32::max)
+    }
+
+    /// Kept out of line: unrolled into every kernel, it would take most of the crate's build time.
+    #[inline(never)]
+    fn dot(self, _bits: usize, mut sums: Ints, codes: &[Ints; 4], quads: &[i32; 4]) -> Ints {
+        for (codes, quad) in codes.iter().zip(quads) {
+            for (byte, factor) in quad.to_le_bytes().into_iter().enumerate() {
+                for (sum, code) in sums.iter_mut().zip(codes) {
+                    *sum += (code >> (8 * byte) & 0xFF) * i32::from(factor as i8);
+                }
+            }
+        }
+        sums
+    }
+
+    #[inline]
+    fn widen_f16(self, values: [f16; LANES]) -> Floats {
+        let mut floats = [0.0; LANES];
+        values.convert_to_f32_slice(&mut floats);
+        floats
+    }
+
+    #[inline]
+    fn unzip(self, a: Ints) -> [[u16; LANES]; 2] {
+        [a.map(|lane| lane as u16), a.map(|lane| (lane >> 16) as u16)]
+    }
+}

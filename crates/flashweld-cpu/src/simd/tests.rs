@@ -1,0 +1,67 @@
+//! The operations whose instructions differ most between sets, against scalar code, on each set that is present.
+
+use std::array::from_fn;
+
+use bytemuck::cast;
+use flashweld_core::sampling::mix;
+
+use super::*;
+
+macro_rules! on_each_set {
+    ($($check:ident),*) => {
+        mod each_set {
+            $(#[test]
+            fn $check() {
+                super::$check(super::Plain);
+                #[cfg(target_arch = "x86_64")]
+                {
+                    super::Avx2::detect().map(super::$check);
+                    super::Avx512::detect().map(super::$check);
+                }
+            })*
+        }
+    };
+}
+
+on_each_set!(dots_never_saturate, lanes_keep_their_order, max_passes_over_nan, exp_is_accurate);
+
+fn dots_never_saturate<S: Simd>(simd: S) {
+    for bits in [4, 5, 6, 8] {
+        let largest = u8::MAX >> (8 - bits);
+        let random = (from_fn(|at| mix(at as u32) as u8 & largest), from_fn(|at| mix(!at as u32) as i8));
+        for (codes, factors) in [([largest; 256], [i8::MIN; 16]), ([largest; 256], [i8::MAX; 16]), random] {
+            let product =
+                |lane: usize, at: usize| i32::from(codes[at / 4 * 64 + lane * 4 + at % 4]) * i32::from(factors[at]);
+            let expected: [i32; LANES] = from_fn(|lane| 7 + (0..16).map(|at| product(lane, at)).sum::<i32>());
+            let actual = simd.dot(bits, simd.splat_int(7), &cast(codes), &cast(factors));
+            assert_eq!(cast::<_, [i32; LANES]>(actual), expected, "{bits} bits");
+        }
+    }
+}
+
+fn lanes_keep_their_order<S: Simd>(simd: S) {
+    let ramp = |start: f32| simd.load(&from_fn(|lane| start + lane as f32));
+    assert_eq!(simd.lanes(simd.add_pairs(ramp(0.0), ramp(16.0))), from_fn(|lane| (4 * lane + 1) as f32));
+    assert_eq!((simd.sum(ramp(1.0)), simd.largest(ramp(-20.0))), (136.0, -5.0));
+    assert_eq!(simd.narrow(simd.round(ramp(-7.5))), [-8, -6, -6, -4, -4, -2, -2, 0, 0, 2, 2, 4, 4, 6, 6, 8]);
+    assert_eq!(simd.lanes(simd.widen_f16(simd.lanes(ramp(-3.5)).map(f16::from_f32))), simd.lanes(ramp(-3.5)));
+
+    let words: [u32; LANES] = from_fn(|lane| mix(lane as u32));
+    let [low, high] = simd.unzip(cast(words));
+    let joined = simd.or(simd.widen_u16(low), simd.shift_left(simd.widen_u16(high), 16));
+    assert_eq!(cast::<_, [u32; LANES]>(joined), words);
+}
+
+fn max_passes_over_nan<S: Simd>(simd: S) {
+    let (nan, one) = (simd.splat(f32::NAN), simd.splat(1.0));
+    assert_eq!([simd.lanes(simd.max(nan, one)), simd.lanes(simd.min(nan, one))], [[1.0; LANES]; 2]);
+}
+
+fn exp_is_accurate<S: Simd>(simd: S) {
+    let exp = |x: f32| simd.lanes(simd.exp(simd.splat(x)))[LANES - 1];
+    for x in (-8700..8800).map(|step| step as f32 / 100.0) {
+        assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "e^{x} is not {}", exp(x));
+    }
+    assert_eq!([f32::NEG_INFINITY, -88.0, 0.0, 89.0].map(exp), [0.0, 0.0, 1.0, f32::INFINITY]);
+    assert!(exp(f32::NAN).is_nan());
+}
