@@ -1,0 +1,162 @@
+use std::f64::consts::TAU;
+
+use flashweld::{KvOutput, NO_POSITION, PAGE_TOKENS, QkvEpilogue, QkvViews, RopeFrequencies, f16};
+
+use super::cache::slot;
+use crate::{Approx, Failure, Guarded, Rig, reference};
+
+/// Where a token is in its sequence, and what its row of the page table says of that place.
+#[derive(Debug, Clone, Copy)]
+pub enum Placement {
+    /// At a position with a page of its own, unless that is [`NO_POSITION`] or past the table.
+    At(u32),
+    /// At a position whose entry is this many pages past the end of the pool.
+    PastThePool(u32, u32),
+}
+
+impl Placement {
+    /// The first position that is past the table.
+    pub const TABLE_END: u32 = 1 << 17;
+
+    fn position(self) -> u32 {
+        let (Self::At(position) | Self::PastThePool(position, _)) = self;
+        position
+    }
+}
+
+/// Everything that a [`QkvEpilogue`] reads and writes.
+pub struct QkvOperands {
+    epilogue: QkvEpilogue,
+    bias: Vec<f32>,
+    frequencies: Vec<f64>,
+    /// Each token's position, and the page that it is cached in.
+    places: Vec<(u32, Option<usize>)>,
+    device_bias: Guarded<f32>,
+    device_frequencies: Option<RopeFrequencies>,
+    positions: Guarded<u32>,
+    queries: Guarded<f32>,
+    kv: Kv,
+}
+
+enum Kv {
+    Floats([Guarded<f32>; 2]),
+    Cache { pools: [Guarded<f16>; 2], before: Vec<f16>, page_table: Guarded<u32> },
+}
+
+impl QkvOperands {
+    /// Random operands for a token at each placement. The pools start with `skipped_pages` that nothing uses.
+    pub fn new(
+        rig: &mut Rig,
+        epilogue: QkvEpilogue,
+        placements: &[Placement],
+        skipped_pages: usize,
+    ) -> Result<Self, Failure> {
+        let (tokens, heads) = (placements.len(), epilogue.heads);
+        let widths = heads.widths();
+        let bias = rig.random.bells(widths.iter().sum());
+        // Frequencies that the device holds exactly keep the comparison tight at any position.
+        let unit = TAU / 2f64.powi(32);
+        let frequencies = epilogue.rope.map_or(Vec::new(), |rope| rope.frequencies(10_000.0));
+        let frequencies: Vec<f64> = frequencies.iter().map(|frequency| (frequency / unit).round() * unit).collect();
+
+        // Every other entry names a spare page, which must stay as it is.
+        let pages = rig.random.permutation(tokens + 1);
+        let row_len = Placement::TABLE_END as usize / PAGE_TOKENS;
+        let mut table = vec![pages[tokens]; tokens * row_len];
+        let mut places = Vec::new();
+        for ((row, &placement), &page) in table.chunks_mut(row_len).zip(placements).zip(&pages) {
+            let (page, in_pool) = match placement {
+                Placement::At(_) => (page, true),
+                Placement::PastThePool(_, excess) => (excess.saturating_add(pages.len() as u32), false),
+            };
+            let entry = row.get_mut(placement.position() as usize / PAGE_TOKENS);
+            places.push((placement.position(), (in_pool && entry.is_some()).then_some(page as usize)));
+            entry.into_iter().for_each(|entry| *entry = page);
+        }
+        table.iter_mut().for_each(|page| *page = page.saturating_add(skipped_pages as u32));
+
+        let kv = if epilogue.cache {
+            let before = rig.random.bells(pages.len() * heads.page_elements());
+            let before: Vec<f16> = before.into_iter().map(f16::from_f32).collect();
+            let pool = || rig.upload_after(skipped_pages * heads.page_elements(), &before);
+            Kv::Cache { pools: [pool()?, pool()?], page_table: rig.upload(&table)?, before }
+        } else {
+            Kv::Floats([rig.output(tokens * widths[1])?, rig.output(tokens * widths[2])?])
+        };
+        Ok(Self {
+            device_bias: rig.upload(&bias)?,
+            device_frequencies: epilogue.rope.map(|_| RopeFrequencies::new(rig.device(), &frequencies)).transpose()?,
+            positions: rig.upload(&places.iter().map(|place| place.0).collect::<Vec<_>>())?,
+            queries: rig.output(tokens * widths[0])?,
+            epilogue,
+            bias,
+            frequencies,
+            places,
+            kv,
+        })
+    }
+
+    /// The operands, as a plan takes them.
+    pub fn views(&mut self) -> QkvViews<'_> {
+        let QkvEpilogue { bias, rope, cache, .. } = self.epilogue;
+        QkvViews {
+            bias: bias.then(|| self.device_bias.view()),
+            frequencies: self.device_frequencies.as_ref(),
+            positions: (cache || rope.is_some()).then(|| self.positions.view()),
+            queries: self.queries.view_mut(),
+            kv: match &mut self.kv {
+                Kv::Floats([keys, values]) => KvOutput::Floats { keys: keys.view_mut(), values: values.view_mut() },
+                Kv::Cache { pools: [keys, values], page_table, .. } => {
+                    KvOutput::Cache { keys: keys.view_mut(), values: values.view_mut(), page_table: page_table.view() }
+                }
+            },
+        }
+    }
+
+    /// Checks the outputs, given the Q, K and V products by token and row.
+    pub fn expect(&self, rig: &Rig, products: &[Vec<Approx>; 3]) -> Result<(), Failure> {
+        rig.expect("queries", &self.queries, &self.finish(0, &products[0]))?;
+        for (side, name) in ["keys", "values"].into_iter().enumerate() {
+            let finished = self.finish(side + 1, &products[side + 1]);
+            match &self.kv {
+                Kv::Floats(outputs) => rig.expect(name, &outputs[side], &finished)?,
+                Kv::Cache { pools, before, .. } => rig.expect(name, &pools[side], &self.cached(before, &finished))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the bias and RoPE to the product of matrix `index`.
+    fn finish(&self, index: usize, product: &[Approx]) -> Vec<Approx> {
+        let QkvEpilogue { heads, bias, rope, .. } = self.epilogue;
+        let widths = heads.widths();
+        let biases = &self.bias[widths[..index].iter().sum()..];
+        let mut finished = product.to_vec();
+        for (row, &(position, _)) in finished.chunks_mut(widths[index]).zip(&self.places) {
+            if bias {
+                row.iter_mut().zip(biases).for_each(|(element, &bias)| *element = *element + Approx::exact(bias));
+            }
+            match rope.filter(|_| index < 2) {
+                Some(_) if position == NO_POSITION => row.fill(Approx::ANY),
+                Some(rope) => row
+                    .chunks_mut(heads.dim)
+                    .for_each(|head| reference::rotate(head, rope, &self.frequencies, position)),
+                None => {}
+            }
+        }
+        finished
+    }
+
+    /// A pool after the tokens' rows are written to it.
+    fn cached(&self, before: &[f16], rows: &[Approx]) -> Vec<Approx> {
+        let heads = self.epilogue.heads;
+        let mut pool: Vec<Approx> = before.iter().copied().map(Approx::exact).collect();
+        for (row, &(position, page)) in rows.chunks(heads.widths()[1]).zip(&self.places) {
+            let Some(page) = page else { continue };
+            for (kv_head, head) in row.chunks(heads.dim).enumerate() {
+                pool[slot(heads, page, kv_head, position as usize)].copy_from_slice(head);
+            }
+        }
+        pool
+    }
+}

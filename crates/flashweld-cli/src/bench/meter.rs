@@ -1,0 +1,206 @@
+//! How ops are timed and reported.
+
+use std::{
+    io::{self, Write},
+    time::{Duration, Instant},
+};
+
+use anyhow::ensure;
+use flashweld::{Buffer, Device, Graph, MatmulKernel, Scan, Stream};
+use flashweld_check::data::Random;
+use rayon::prelude::*;
+use serde_json::{Value, json};
+
+/// Operands rotate through this much memory, so that no cache holds them.
+const ROTATED_BYTES: usize = 500_000_000;
+/// Twice the largest matrix of a 405B model in f32.
+const MAX_OPERAND_BYTES: usize = 1 << 34;
+/// The most calls in a graph, and so the most copies of an operand.
+const MAX_CALLS: usize = 8192;
+/// A graph runs at least this long, which hides its launch.
+const GRAPH_TIME: Duration = Duration::from_millis(10);
+/// Replays stop after this long, or at the most samples, but not before the fewest.
+const SAMPLING_TIME: Duration = Duration::from_millis(400);
+const FEWEST_SAMPLES: usize = 3;
+const MOST_SAMPLES: usize = 15;
+/// About this many rows of a result are compared with the reference.
+const CHECKED_ROWS: usize = 128;
+
+/// The options that the projection benchmarks share.
+#[derive(clap::Args)]
+pub struct ProjectionOptions {
+    /// The tokens multiplied at once.
+    #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
+    pub tokens: Vec<usize>,
+    /// The kernel to time.
+    #[arg(long, value_enum, default_value_t = Kernel::Auto)]
+    pub kernel: Kernel,
+    /// Leave out the slower ways that the gain is measured against.
+    #[arg(long)]
+    pub no_baselines: bool,
+    /// Print a line of JSON for each result.
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Kernel {
+    /// The fastest that the device has.
+    Auto,
+    /// The one that needs no special hardware.
+    Portable,
+}
+
+impl From<Kernel> for MatmulKernel {
+    fn from(kernel: Kernel) -> Self {
+        match kernel {
+            Kernel::Auto => Self::Auto,
+            Kernel::Portable => Self::Portable,
+        }
+    }
+}
+
+/// One thing that is timed in several ways.
+pub struct Work {
+    /// What it is, for people.
+    pub label: String,
+    /// What it is, as a JSON object.
+    pub fields: Value,
+    /// The bytes of weights or of cache that it must read.
+    pub bytes: usize,
+    /// Its multiplications and additions.
+    pub operations: usize,
+}
+
+/// Prints timings beside the device's read limit.
+pub struct Meter {
+    device: String,
+    limit_bytes_per_second: f64,
+    json: bool,
+}
+
+impl Meter {
+    /// Measures the read limit, and starts the table.
+    pub fn new(device: &Device, json: bool) -> anyhow::Result<Self> {
+        let limit_bytes_per_second = read_limit(device)?;
+        eprintln!("read limit: {:.1} GB/s", limit_bytes_per_second / 1e9);
+        if !json {
+            let [work, way, time, rate, flops, share] = ["work", "way", "µs", "GB/s", "TFLOP/s", "of limit"];
+            writeln!(io::stdout(), "{work:<46} {way:<8} {time:>10} {rate:>8} {flops:>8} {share:>8}  gain of fused")?;
+        }
+        Ok(Self { device: device.to_string(), limit_bytes_per_second, json })
+    }
+
+    /// Prints one way's time. A baseline also gives the time of the fused way, for the gain over it.
+    pub fn report(&self, work: &Work, way: &str, seconds: f64, fused_seconds: Option<f64>) -> io::Result<()> {
+        let (us, rate) = (seconds * 1e6, work.bytes as f64 / seconds);
+        let (gb_per_s, share) = (rate / 1e9, rate / self.limit_bytes_per_second);
+        let (tflop_per_s, gain) = (work.operations as f64 / seconds / 1e12, fused_seconds.map(|fused| seconds / fused));
+        if self.json {
+            let mut line = json!({
+                "device": self.device, "way": way, "us": us, "gb_per_s": gb_per_s, "tflop_per_s": tflop_per_s,
+                "share_of_limit": share, "limit_gb_per_s": self.limit_bytes_per_second / 1e9, "gain_of_fused": gain,
+            });
+            work.fields.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
+            return writeln!(io::stdout(), "{line}");
+        }
+        let (label, percent, gain) =
+            (&work.label, share * 100.0, gain.map_or(String::new(), |gain| format!("  {gain:.2}×")));
+        writeln!(
+            io::stdout(),
+            "{label:<46} {way:<8} {us:>10.2} {gb_per_s:>8.1} {tflop_per_s:>8.3} {percent:>7.1}%{gain}"
+        )
+    }
+}
+
+/// Refuses an operand that is too large to generate on the host.
+pub fn require_size(bytes: usize) -> anyhow::Result<()> {
+    ensure!(
+        bytes <= MAX_OPERAND_BYTES,
+        "the benchmark needs {bytes} bytes of data, and the limit is {MAX_OPERAND_BYTES}"
+    );
+    Ok(())
+}
+
+/// Uploads as many copies of an operand of `bytes` as it takes to defeat the caches.
+pub fn rotated<T, E>(bytes: usize, upload: impl FnMut(usize) -> Result<T, E>) -> Result<Vec<T>, E> {
+    let copies = ROTATED_BYTES.div_ceil(bytes);
+    if copies > MAX_CALLS {
+        eprintln!("note: {MAX_CALLS} copies of {bytes} bytes may fit in a cache");
+    }
+    (0..copies.min(MAX_CALLS)).map(upload).collect()
+}
+
+/// The stride that samples `rows`. It is odd, so that it meets every row of a tile.
+pub fn checked_stride(rows: usize) -> usize {
+    (rows / CHECKED_ROWS) | 1
+}
+
+/// Plans for each descriptor, compiling on all cores.
+pub fn plan_all<D: Sync, P: Send>(
+    descriptors: &[D],
+    plan: impl Fn(&D) -> flashweld::Result<P> + Sync + Send,
+) -> flashweld::Result<Vec<P>> {
+    descriptors.par_iter().map(plan).collect()
+}
+
+/// The median seconds of one `call`, by wall clock over replays of a graph that makes it on each copy in turn.
+pub fn time<T>(
+    stream: &Stream,
+    copies: &[T],
+    mut call: impl FnMut(&T) -> flashweld::Result<()>,
+) -> flashweld::Result<f64> {
+    let replay = |graph: &Graph| {
+        let start = Instant::now();
+        stream.replay(graph)?;
+        stream.synchronize().map(|()| start.elapsed())
+    };
+    let mut capture = |calls: usize| stream.capture(|| copies.iter().cycle().take(calls).try_for_each(&mut call));
+    let mut calls = copies.len();
+    let mut graph = capture(calls)?;
+    // The first replay also loads the graph, so only a long one can be trusted.
+    let mut pass = replay(&graph)?;
+    if pass < SAMPLING_TIME {
+        pass = replay(&graph)?;
+    }
+    let passes = (GRAPH_TIME.div_duration_f64(pass).ceil() as usize).min(MAX_CALLS / calls);
+    if passes > 1 {
+        calls *= passes;
+        graph = capture(calls)?;
+        replay(&graph)?;
+    }
+    let (start, mut samples) = (Instant::now(), Vec::new());
+    while samples.len() < FEWEST_SAMPLES || (samples.len() < MOST_SAMPLES && start.elapsed() < SAMPLING_TIME) {
+        samples.push(replay(&graph)?);
+    }
+    samples.sort();
+    Ok(samples[samples.len() / 2].as_secs_f64() / calls as f64)
+}
+
+/// The bytes a second at which the device scans over a gigabyte.
+fn read_limit(device: &Device) -> anyhow::Result<f64> {
+    const PIECE_WORDS: usize = 1 << 22;
+    const PIECES: usize = 65;
+    let stream = device.stream()?;
+    let mut piece = vec![0u32; PIECE_WORDS];
+    Random::new(0).fill(&mut piece);
+    // A buffer holds an odd number of copies of the piece, so that their XOR is the piece's.
+    let fitting = device.info().max_buffer_bytes.map_or(PIECES, |bytes| bytes / size_of_val(&piece[..]));
+    let pieces = (fitting.clamp(1, PIECES) - 1) | 1;
+    let words = pieces * PIECE_WORDS;
+    let source = Buffer::from_slice(device, &piece)?;
+    let fill = |_| {
+        let mut buffer = Buffer::zeros(device, words)?;
+        for start in (0..words).step_by(PIECE_WORDS) {
+            stream.copy(source.view(), buffer.slice_mut(start..start + PIECE_WORDS)?)?;
+        }
+        Ok(buffer)
+    };
+    let buffers = (0..PIECES.div_ceil(pieces)).map(fill).collect::<flashweld::Result<Vec<_>>>()?;
+
+    let (plan, mut output) = (Scan { words }.plan(device)?, Buffer::zeros(device, Scan::OUTPUTS)?);
+    let seconds = time(&stream, &buffers, |buffer| plan.run(&stream, buffer.view(), output.view_mut()))?;
+    let [read, written] = [stream.to_vec(output.view())?, piece].map(|words| words.iter().fold(0, |a, b| a ^ b));
+    ensure!(read == written, "the scan that measures the read limit gave {read:#010x}, not {written:#010x}");
+    Ok((words * size_of::<u32>()) as f64 / seconds)
+}

@@ -1,0 +1,45 @@
+//! The options that choose a device.
+
+use std::num::NonZeroUsize;
+
+use flashweld::{Device, DeviceKind};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device")]
+pub struct Options {
+    /// Where to run. `auto` takes a CUDA GPU if one works, and otherwise the CPU.
+    #[arg(long, global = true, value_enum, default_value_t = Choice::Auto)]
+    device: Choice,
+    /// The CPU's threads [default: one for each core]
+    #[arg(long, global = true, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Choice {
+    Auto,
+    Cpu,
+    Cuda,
+    Vulkan,
+    Metal,
+}
+
+impl Options {
+    /// Opens the device, and says on stderr which it is.
+    pub fn open(&self) -> flashweld::Result<Device> {
+        let open = |kind| Device::open(kind, self.threads);
+        let device = match self.device {
+            Choice::Auto => {
+                let selection = Device::auto(self.threads)?;
+                selection.passed_over.iter().for_each(|reason| eprintln!("passed over a GPU: {reason}"));
+                selection.device
+            }
+            Choice::Cpu => open(DeviceKind::Cpu)?,
+            Choice::Cuda => open(DeviceKind::Cuda)?,
+            Choice::Vulkan => open(DeviceKind::Vulkan)?,
+            Choice::Metal => open(DeviceKind::Metal)?,
+        };
+        eprintln!("device: {device}");
+        Ok(device)
+    }
+}

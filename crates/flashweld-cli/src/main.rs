@@ -1,0 +1,63 @@
+//! The `flashweld` command. Results go to stdout, and progress and statistics to stderr.
+
+mod bench;
+mod check;
+mod device;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+/// Fused, quantized transformer kernels, and a small engine that runs models on them.
+#[derive(Parser)]
+#[command(name = "flashweld", version)]
+struct Cli {
+    #[command(flatten)]
+    device: device::Options,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Time a model or a kernel.
+    #[command(subcommand)]
+    Bench(Bench),
+    /// Compare every kernel with the f64 reference.
+    Check(check::Args),
+}
+
+#[derive(Subcommand)]
+enum Bench {
+    /// Time a matmul, beside the naive kernel and the unfused ops.
+    Matmul(bench::matmul::Args),
+    /// Time fused QKV and fused gate + up, beside the unfused ops.
+    Fused(bench::fused::Args),
+    /// Time decode attention over a paged f16 cache.
+    Attention(bench::attention::Args),
+}
+
+fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
+    match command {
+        Command::Bench(Bench::Matmul(args)) => bench::matmul::run(&device.open()?, &args),
+        Command::Bench(Bench::Fused(args)) => bench::fused::run(&device.open()?, &args),
+        Command::Bench(Bench::Attention(args)) => bench::attention::run(&device.open()?, &args),
+        Command::Check(args) => check::run(&device.open()?, &args),
+    }
+}
+
+/// Whether whoever read our output has stopped, as `head` does.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()).any(|io| io.kind() == io::ErrorKind::BrokenPipe)
+}
