@@ -1,0 +1,82 @@
+//! Files of tensors. Each tensor is mapped only while it is read, so a load holds one copy of the model.
+
+use std::{
+    fs::File,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use flashweld::{MatrixShape, WeightType};
+use memmap2::{Mmap, MmapOptions};
+
+use super::{Storage, Tensor};
+use crate::{Error, Result, error::ensure};
+
+pub(crate) struct OpenFile {
+    pub path: PathBuf,
+    file: File,
+    len: usize,
+}
+
+/// A tensor as its file describes it, before any check.
+pub(crate) struct FileTensor {
+    pub name: String,
+    /// The type, or its name if no kernel takes it.
+    pub weight_type: Result<WeightType, String>,
+    /// Outermost first.
+    pub dimensions: Vec<usize>,
+    pub file: Arc<OpenFile>,
+    pub offset: usize,
+}
+
+impl OpenFile {
+    pub fn open(path: &Path) -> Result<Arc<Self>> {
+        let metadata = path.metadata().map_err(Error::io(path))?;
+        ensure!(metadata.is_file(), Error::malformed(path, "is not a regular file"));
+        let file = File::open(path).map_err(Error::io(path))?;
+        Ok(Arc::new(Self { path: path.into(), file, len: metadata.len() as usize }))
+    }
+
+    pub fn map_all(&self) -> Result<Mmap> {
+        self.map_with(MmapOptions::new().len(self.len))
+    }
+
+    /// Maps bytes that are all about to be read.
+    pub fn map(&self, offset: usize, len: usize) -> Result<Mmap> {
+        self.map_with(MmapOptions::new().offset(offset as u64).len(len).populate())
+    }
+
+    fn map_with(&self, options: &MmapOptions) -> Result<Mmap> {
+        // SAFETY: the map is only read, and a model file is not rewritten while it is being loaded.
+        unsafe { options.map(&self.file) }.map_err(Error::io(&self.path))
+    }
+}
+
+impl FileTensor {
+    /// Checks the type, the dimensions, and that the file holds all the bytes.
+    pub(super) fn check(self, expected: &[usize]) -> Result<Tensor> {
+        let Self { name, weight_type, dimensions, file, offset } = self;
+        let wrong = |reason: String| Error::malformed(&file.path, reason);
+        let weight_type =
+            weight_type.map_err(|found| Error::unsupported(&file.path, format!("the type {found} of `{name}`")))?;
+        ensure!(
+            dimensions == expected,
+            wrong(format!("`{name}` has the shape {dimensions:?}, but the metadata needs {expected:?}"))
+        );
+        ensure!(
+            expected.len() == 2 || !weight_type.is_quantized(),
+            Error::unsupported(&file.path, format!("the type {weight_type} of the vector `{name}`"))
+        );
+        let shape = as_matrix(weight_type, expected);
+        shape.validate("tensor").map_err(|error| wrong(format!("`{name}`: {error}")))?;
+        let (end, len) = (offset.saturating_add(shape.file_bytes()), file.len);
+        ensure!(end <= len, wrong(format!("is truncated: `{name}` ends at byte {end} of {len}; download it again")));
+        Ok(Tensor { shape, storage: Storage::File { file, offset } })
+    }
+}
+
+/// A vector is a matrix of one row.
+pub(super) fn as_matrix(weight_type: WeightType, dimensions: &[usize]) -> MatrixShape {
+    let (rows, columns) = dimensions.split_at(dimensions.len() - 1);
+    MatrixShape::new(weight_type, rows.iter().product(), columns[0])
+}

@@ -1,0 +1,63 @@
+use std::path::{Path, PathBuf};
+
+/// The result of an engine call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why an engine call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each field's meaning is its place in the message")]
+pub enum Error {
+    /// The device, or one of its ops, failed.
+    #[error(transparent)]
+    Device(#[from] flashweld::Error),
+    /// A file could not be read or written.
+    #[error("{}: {cause}", path.display())]
+    Io { path: PathBuf, cause: std::io::Error },
+    /// A file is damaged, or contradicts itself.
+    #[error("{}: {reason}", path.display())]
+    Malformed { path: PathBuf, reason: String },
+    /// A model needs something that the engine does not implement.
+    #[error("{}: {feature} is not supported", path.display())]
+    Unsupported { path: PathBuf, feature: String },
+    /// A name is neither a local path nor a model that could be downloaded.
+    #[error("`{name}` is not a file or folder here, and {reason}")]
+    NotFound { name: String, reason: String },
+    /// The tokenizer or the chat template failed.
+    #[error("{0}")]
+    Text(String),
+    /// The caller asked for something that has no meaning, or is past a limit.
+    #[error("{0}")]
+    Request(String),
+    /// A sequence would outgrow the context.
+    #[error("{needed} tokens do not fit in a context of {context}: use fewer, or a larger context")]
+    ContextFull { needed: usize, context: usize },
+    /// The logits were NaN.
+    #[error("the model's logits are not numbers: its weights are probably damaged")]
+    NotFinite,
+}
+
+impl Error {
+    pub(crate) fn io(path: &Path) -> impl Fn(std::io::Error) -> Self {
+        |cause| Self::Io { path: path.into(), cause }
+    }
+
+    pub(crate) fn malformed(path: &Path, reason: impl ToString) -> Self {
+        Self::Malformed { path: path.into(), reason: reason.to_string() }
+    }
+
+    pub(crate) fn unsupported(path: &Path, feature: impl ToString) -> Self {
+        Self::Unsupported { path: path.into(), feature: feature.to_string() }
+    }
+}
+
+/// Returns `$error` from the enclosing function unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $error:expr) => {
+        if $condition {
+        } else {
+            return Err($error);
+        }
+    };
+}
+pub(crate) use ensure;

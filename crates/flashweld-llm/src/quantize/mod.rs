@@ -1,0 +1,138 @@
+//! Quantizes a model while it loads, with llama.cpp's choice of a type for each matrix.
+
+mod blocks;
+mod k_blocks;
+
+use std::{fmt, num::NonZeroUsize, str::FromStr};
+
+use flashweld::{Buffer, Device, Embed, Matrix, MatrixShape, WeightType, Weights, bf16, f16};
+use rayon::prelude::*;
+
+use crate::{
+    Config, Error, Result,
+    error::ensure,
+    part::{LayerPart, Part},
+};
+
+const MIXES: [(&str, WeightType); 8] = [
+    ("q4_0", WeightType::Q4_0),
+    ("q4_1", WeightType::Q4_1),
+    ("q5_0", WeightType::Q5_0),
+    ("q5_1", WeightType::Q5_1),
+    ("q8_0", WeightType::Q8_0),
+    ("q4_k_m", WeightType::Q4_K),
+    ("q5_k_m", WeightType::Q5_K),
+    ("q6_k", WeightType::Q6_K),
+];
+/// The rows that one task converts.
+const TASK_ROWS: usize = 64;
+
+/// A mix of weight types, by llama.cpp's name for it, such as `q4_0` or `q4_k_m`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Quantization {
+    name: &'static str,
+    base: WeightType,
+}
+
+impl FromStr for Quantization {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let known = MIXES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
+        known.map(|(name, base)| Self { name, base }).ok_or_else(|| {
+            Error::Request(format!("`{text}` is not one of the types {}", MIXES.map(|mix| mix.0).join(", ")))
+        })
+    }
+}
+
+impl fmt::Display for Quantization {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name)
+    }
+}
+
+impl Quantization {
+    /// The type for a matrix that is stored as `stored`.
+    pub(crate) fn matrix_type(self, part: Part, stored: MatrixShape, config: &Config) -> WeightType {
+        use WeightType::*;
+        let (layers, edge) = (config.layers, config.layers / 8);
+        let sensitive = |layer| !(edge..7 * layers / 8).contains(&layer) || (layer - edge) % 3 == 2;
+        let wanted = match (part, self.base) {
+            (_, Q8_0) => Q8_0,
+            (Part::Output, _) => Q6_K,
+            (Part::Embedding, _) if config.tied => Q6_K,
+            (Part::Layer(layer, LayerPart::Value | LayerPart::Down), Q4_K | Q5_K) if sensitive(layer) => Q6_K,
+            (_, base) => base,
+        };
+        let with_short_blocks = match wanted {
+            Q4_K => Q5_0,
+            Q5_K => Q5_1,
+            Q6_K => Q8_0,
+            short => short,
+        };
+        let fits = |weight_type: &WeightType| stored.columns.is_multiple_of(weight_type.block_weights());
+        let bytes = |weight_type| MatrixShape { weight_type, ..stored }.row_bytes();
+        // A type that is no smaller than the stored one could only lose accuracy.
+        let chosen = [wanted, with_short_blocks].into_iter().find(fits);
+        chosen.filter(|&chosen| bytes(chosen) < stored.row_bytes()).unwrap_or(stored.weight_type)
+    }
+}
+
+/// Converts a matrix of any type to the bytes of a quantized one, as ggml's reference quantizers round, on all cores.
+pub fn quantize(source: Matrix<'_>, weight_type: WeightType) -> Result<Vec<u8>> {
+    let encode: fn(&[f32], &mut [u8]) = match weight_type {
+        WeightType::Q4_0 => blocks::symmetric::<4>,
+        WeightType::Q5_0 => blocks::symmetric::<5>,
+        WeightType::Q4_1 => blocks::affine::<4>,
+        WeightType::Q5_1 => blocks::affine::<5>,
+        WeightType::Q8_0 => blocks::q8_0,
+        WeightType::Q4_K => k_blocks::affine::<4>,
+        WeightType::Q5_K => k_blocks::affine::<5>,
+        WeightType::Q6_K => k_blocks::q6_k,
+        float => return Err(Error::Request(format!("{float} is not a quantized type"))),
+    };
+    let shape = MatrixShape { weight_type, ..source.shape() };
+    shape.validate("quantize")?;
+    let mut bytes = vec![0; shape.file_bytes()];
+    bytes.par_chunks_mut(TASK_ROWS * shape.row_bytes()).enumerate().try_for_each(|(task, blocks)| {
+        let rows = blocks.len() / shape.row_bytes();
+        let stored = (0..rows).map(|row| source.row(task * TASK_ROWS + row)).collect::<Vec<_>>().concat();
+        let floats = to_floats(Matrix::new(MatrixShape { rows, ..source.shape() }, &stored)?)?;
+        // Rounding would turn a NaN into an ordinary code, and hide the damage.
+        ensure!(
+            floats.iter().fold(true, |finite, weight| finite & weight.is_finite()),
+            Error::Request(format!("a {} matrix has weights that are not finite", source.shape()))
+        );
+        let blocks = blocks.chunks_exact_mut(weight_type.block_bytes());
+        floats.chunks_exact(weight_type.block_weights()).zip(blocks).for_each(|(floats, block)| encode(floats, block));
+        Ok(())
+    })?;
+    Ok(bytes)
+}
+
+/// The weights of a matrix of any type, row after row.
+pub fn to_floats(matrix: Matrix<'_>) -> Result<Vec<f32>> {
+    fn widen<const N: usize>(matrix: Matrix<'_>, convert: impl Fn([u8; N]) -> f32) -> Vec<f32> {
+        let mut floats = Vec::with_capacity(matrix.shape().rows * matrix.shape().columns);
+        for row in 0..matrix.shape().rows {
+            floats.extend(matrix.row(row).as_chunks().0.iter().map(|&bytes| convert(bytes)));
+        }
+        floats
+    }
+    match matrix.shape().weight_type {
+        WeightType::F32 => Ok(widen(matrix, f32::from_le_bytes)),
+        WeightType::F16 => Ok(widen(matrix, |bytes| f16::from_le_bytes(bytes).to_f32())),
+        WeightType::BF16 => Ok(widen(matrix, |bytes| bf16::from_le_bytes(bytes).to_f32())),
+        _ => look_up_all_rows(matrix),
+    }
+}
+
+/// [`Embed`] already decodes every block format.
+fn look_up_all_rows(matrix: Matrix<'_>) -> Result<Vec<f32>> {
+    let (device, shape) = (Device::cpu(Some(NonZeroUsize::MIN))?, matrix.shape());
+    let ids = Buffer::from_slice(&device, &(0..shape.rows as u32).collect::<Vec<_>>())?;
+    let (stream, mut floats) = (device.stream()?, Buffer::zeros(&device, shape.rows * shape.columns)?);
+    let plan = Embed { weights: shape, tokens: shape.rows }.plan(&device)?;
+    plan.run(&stream, &Weights::new(&device, matrix)?, ids.view(), floats.view_mut())?;
+    Ok(stream.to_vec(floats.view())?)
+}

@@ -1,0 +1,75 @@
+//! A tokenizer as transformers saves it.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::EncodeOptions;
+
+use super::{
+    ChatTemplate, Tokenizer, read_text,
+    tokenizer::{build_pipeline, encode},
+};
+use crate::{Error, Result, checkpoint::read_json};
+
+#[derive(Deserialize)]
+struct AddedTokens {
+    #[serde(default)]
+    added_tokens: Vec<AddedToken>,
+}
+
+#[derive(Deserialize)]
+struct AddedToken {
+    content: String,
+    special: bool,
+}
+
+pub(super) fn open(folder: &Path) -> Result<Tokenizer> {
+    let path = folder.join("tokenizer.json");
+    let json = read_text(&path)?;
+    let AddedTokens { added_tokens } = serde_json::from_str(&json).map_err(|error| Error::malformed(&path, error))?;
+    let pipeline = build_pipeline(&path, &json)?;
+
+    let optional = |name: &str| match folder.join(name) {
+        path if path.exists() => read_json(&path),
+        _ => Ok(Value::Null),
+    };
+    let settings = optional("tokenizer_config.json")?;
+    // A token is its spelling, or an object that has it.
+    let spelling = |name: &str| settings[name].as_str().or(settings[name]["content"].as_str()).unwrap_or_default();
+    let id_of =
+        |name: &str| Some(spelling(name)).filter(|token| !token.is_empty()).and_then(|t| pipeline.token_to_id(t));
+
+    let bos = match settings["add_bos_token"].as_bool() {
+        Some(adds_bos) => id_of("bos_token").filter(|_| adds_bos),
+        None => added_prefix(&pipeline)?,
+    };
+    let mut ends = Vec::from_iter(id_of("eos_token"));
+    for name in ["config.json", "generation_config.json"] {
+        let listed = &optional(name)?["eos_token_id"];
+        let listed = listed.as_array().map_or(std::slice::from_ref(listed), Vec::as_slice);
+        ends.extend(listed.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()));
+    }
+
+    let source = match folder.join("chat_template.jinja") {
+        path if path.exists() => Some(read_text(&path)?),
+        _ => default_template(&settings["chat_template"]).map(str::to_owned),
+    };
+    let (bos_token, eos_token) = (spelling("bos_token").to_owned(), spelling("eos_token").to_owned());
+    let template = source.map(|source| ChatTemplate { source, bos_token, eos_token });
+    let controls = added_tokens.into_iter().filter(|token| token.special).map(|token| token.content).collect();
+    Ok(Tokenizer { pipeline, bos, ends, controls, template })
+}
+
+/// The token that the post-processor puts before every text.
+fn added_prefix(pipeline: &tokenizers::Tokenizer) -> Result<Option<u32>> {
+    let first = |options| encode(pipeline, "a", options).map(|ids| ids.first().copied());
+    let plain = first(EncodeOptions::no_specials())?;
+    Ok(first(EncodeOptions::default())?.filter(|&id| Some(id) != plain))
+}
+
+/// The only template, or the one named `default` in a list.
+fn default_template(templates: &Value) -> Option<&str> {
+    let named = || templates.as_array()?.iter().find(|each| each["name"] == "default")?["template"].as_str();
+    templates.as_str().or_else(named)
+}

@@ -1,0 +1,11 @@
+//! The engine, on tiny models that the tests generate.
+
+#[path = "../common/mod.rs"]
+mod common;
+mod files;
+mod forward;
+mod generation;
+mod hub;
+mod quantization;
+mod refusals;
+mod text;
