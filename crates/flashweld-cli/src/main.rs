@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod device;
+mod model;
 
 use std::{io, process::ExitCode};
 
@@ -20,15 +21,32 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Stream a model's answer to a prompt.
+    Run(model::run::Args),
+    /// Measure how well a model predicts a text.
+    Perplexity(model::perplexity::Args),
     /// Time a model or a kernel.
     #[command(subcommand)]
     Bench(Bench),
     /// Compare every kernel with the f64 reference.
-    Check(check::Args),
+    Check {
+        #[command(flatten)]
+        kernels: check::Args,
+        #[command(subcommand)]
+        instead: Option<Check>,
+    },
+}
+
+#[derive(Subcommand)]
+enum Check {
+    /// Compare a whole model's logits with the CPU's, and replay one decode step.
+    Model(model::check::Args),
 }
 
 #[derive(Subcommand)]
 enum Bench {
+    /// Time a model's prompt processing and generation.
+    Model(model::bench::Args),
     /// Time a matmul, beside the naive kernel and the unfused ops.
     Matmul(bench::matmul::Args),
     /// Time fused QKV and fused gate + up, beside the unfused ops.
@@ -50,10 +68,14 @@ fn main() -> ExitCode {
 
 fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
     match command {
+        Command::Run(args) => model::run::run(&device.open()?, &args),
+        Command::Perplexity(args) => model::perplexity::run(&device.open()?, &args),
+        Command::Bench(Bench::Model(args)) => model::bench::run(&device.open()?, &args),
         Command::Bench(Bench::Matmul(args)) => bench::matmul::run(&device.open()?, &args),
         Command::Bench(Bench::Fused(args)) => bench::fused::run(&device.open()?, &args),
         Command::Bench(Bench::Attention(args)) => bench::attention::run(&device.open()?, &args),
-        Command::Check(args) => check::run(&device.open()?, &args),
+        Command::Check { kernels, instead: None } => check::run(&device.open()?, &kernels),
+        Command::Check { instead: Some(Check::Model(args)), .. } => model::check::run(&device.open()?, &args),
     }
 }
 

@@ -1,0 +1,112 @@
+//! `flashweld check model`: a whole model on the chosen device, against the CPU and against itself.
+
+use std::{
+    io::{Write, stdout},
+    num::NonZeroUsize,
+};
+
+use anyhow::{Result, ensure};
+use flashweld::{Device, DeviceKind, InstructionSet, PAGE_TOKENS};
+use flashweld_llm::{Agreement, Model, Options, Session};
+
+use super::source::{Loading, Source, fixed_tokens};
+
+/// The prompt enters the second page and ends in a padded chunk, and the decode steps enter the third page.
+const PROMPT_TOKENS: usize = 2 * PAGE_TOKENS - 10;
+const STEPS: usize = 20;
+
+/// Two correct devices differ in the order of their sums. That flips the rounding of some 8-bit activations, and
+/// after a few layers their rounding errors are independent. So the bounds are those of 8-bit activations against
+/// float ones, doubled; a wrong kernel is far outside them.
+const MAX_RELATIVE_ERROR: f64 = 0.05;
+const MAX_KL: f64 = 0.01;
+const MAX_LAUNCHES_PER_LAYER: usize = 5;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    source: Source,
+    /// Use only the first N layers
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+    /// How often a decode step is replayed
+    #[arg(long, default_value = "1000", value_name = "N")]
+    replays: NonZeroUsize,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+pub fn run(device: &Device, args: &Args) -> Result<()> {
+    let mut checkpoint = args.source.open()?;
+    if let Some(layers) = args.layers {
+        checkpoint.keep_layers(layers)?;
+    }
+    let config = checkpoint.config();
+    let tokens = fixed_tokens(config, 0, PROMPT_TOKENS + STEPS);
+
+    // The CPU is compared with its own plain kernels.
+    let instructions =
+        if device.info().kind == DeviceKind::Cpu { InstructionSet::Plain } else { InstructionSet::best() };
+    let reference = Device::cpu_with(instructions, None)?;
+    eprintln!("reference: {reference}");
+    let expected = logits(&mut start(&args.loading.load(&reference, &checkpoint)?)?, &tokens)?;
+    let model = args.loading.load(device, &checkpoint)?;
+    let mut session = start(&model)?;
+    let actual = logits(&mut session, &tokens)?;
+
+    // A closed pipe must not hide a failure, so it is reported last.
+    let (mut failures, mut written) = (0, Ok(()));
+    let mut verdict = |passed: bool, finding: String| {
+        failures += usize::from(!passed);
+        written = writeln!(stdout(), "{} {finding}", if passed { "ok  " } else { "FAIL" });
+    };
+    for (stage, rows) in [("prompt chunks", 0..PROMPT_TOKENS), ("decode steps", PROMPT_TOKENS..tokens.len())] {
+        let mut agreement = Agreement::default();
+        rows.for_each(|row| agreement.add(&expected[row], &actual[row]));
+        let (error, kl) = (agreement.relative_error(), agreement.mean_kl());
+        let finding = format!(
+            "{stage}: relative error {error:.2e} (bound {MAX_RELATIVE_ERROR}), KL {kl:.2e} (bound {MAX_KL}), \
+             same top token in {} of {}",
+            agreement.same_top(),
+            agreement.rows(),
+        );
+        verdict(error <= MAX_RELATIVE_ERROR && kl <= MAX_KL, finding);
+    }
+
+    let (per_step, per_layer) = (session.launches_per_step()?, session.launches_per_layer());
+    let finding = format!("launches: {per_step} a step of {} layers, {per_layer} a layer", config.layers);
+    verdict(per_layer <= MAX_LAUNCHES_PER_LAYER, finding);
+
+    let replays = args.replays.get();
+    let same = identical_replays(&mut session, [tokens[0], tokens[1]], replays)?;
+    verdict(same == replays, format!("replays: {same} of {replays} gave the same bits"));
+
+    ensure!(failures == 0, "{failures} of the model's checks failed");
+    Ok(written?)
+}
+
+fn start(model: &Model) -> flashweld_llm::Result<Session<'_>> {
+    let context = model.config().default_context().max(PROMPT_TOKENS + STEPS + 1);
+    Session::new(model, &Options { context: Some(context), ..Options::default() })
+}
+
+/// The logits after each token.
+fn logits(session: &mut Session<'_>, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
+    let mut rows = Vec::new();
+    session.score(0, &tokens[..PROMPT_TOKENS], |_, row| rows.push(row.to_vec()))?;
+    for &id in &tokens[PROMPT_TOKENS..] {
+        rows.push(session.step(&[id])?);
+    }
+    Ok(rows)
+}
+
+/// Replays one step, and counts the replays that match its first run. Two tokens take turns at the same position,
+/// since a kernel that starts too early would otherwise find the right values left by the last replay.
+fn identical_replays(session: &mut Session<'_>, ids: [u32; 2], replays: usize) -> Result<usize> {
+    let mut bits = |turn: usize| -> Result<Vec<u32>> {
+        session.truncate(PROMPT_TOKENS + STEPS);
+        Ok(session.step(&ids[turn..=turn])?.into_iter().map(f32::to_bits).collect())
+    };
+    let first = [bits(0)?, bits(1)?];
+    (0..replays).map(|replay| Ok(usize::from(bits(replay % 2)? == first[replay % 2]))).sum()
+}

@@ -1,0 +1,7 @@
+//! The commands that run a model.
+
+pub mod bench;
+pub mod check;
+pub mod perplexity;
+pub mod run;
+mod source;

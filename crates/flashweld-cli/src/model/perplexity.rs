@@ -1,0 +1,73 @@
+//! `flashweld perplexity`: how well a model predicts a text.
+
+use std::{
+    io::{Write, stdout},
+    num::NonZeroUsize,
+    path::PathBuf,
+};
+
+use anyhow::{Result, ensure};
+use flashweld::Device;
+use flashweld_llm::{Checkpoint, Perplexity, Tokenizer, perplexity, read_text};
+use serde_json::json;
+
+use super::source::{Loading, locate, progress_bar};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF file, a safetensors folder or a Hugging Face id
+    model: PathBuf,
+    /// The text
+    file: PathBuf,
+    /// The tokens in a chunk, of which the second half is scored
+    #[arg(long, default_value = "512", value_name = "N")]
+    context: NonZeroUsize,
+    /// The chunks to score [default: all]
+    #[arg(long, value_name = "N")]
+    chunks: Option<NonZeroUsize>,
+    /// Print one line of JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    loading: Loading,
+}
+
+pub fn run(device: &Device, args: &Args) -> Result<()> {
+    let text = read_text(&args.file)?;
+    let path = locate(&args.model)?;
+    let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
+    let (tokens, context) = (tokenizer.encode_text(&text)?, args.context.get());
+
+    let whole = tokens.len() / context;
+    ensure!(
+        whole > 0,
+        "{} has {} tokens, and a chunk needs {context}: lower --context",
+        args.file.display(),
+        tokens.len()
+    );
+    let chunks = args.chunks.map_or(whole, NonZeroUsize::get);
+    if chunks > whole {
+        eprintln!("note: the text has only {whole} chunks of {context} tokens");
+    }
+    let chunks = chunks.min(whole);
+
+    let model = args.loading.load(device, &checkpoint)?;
+    let bar = progress_bar("chunk {pos} of {len}");
+    bar.set_length(chunks as u64);
+    let report = move |so_far: Perplexity| {
+        bar.set_message(format!("{:.4}", so_far.value));
+        bar.inc(1);
+    };
+    let Perplexity { value, tokens } =
+        perplexity(&model, &tokens[..chunks * context], context, tokenizer.bos(), report)?;
+
+    if args.json {
+        let device = device.to_string();
+        let line =
+            json!({ "perplexity": value, "chunks": chunks, "context": context, "tokens": tokens, "device": device });
+        writeln!(stdout(), "{line}")?;
+    } else {
+        writeln!(stdout(), "perplexity {value:.4} ({tokens} tokens scored in {chunks} chunks of {context})")?;
+    }
+    Ok(())
+}

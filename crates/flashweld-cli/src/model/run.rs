@@ -1,0 +1,123 @@
+//! `flashweld run`: streams a model's answer to a prompt.
+
+use std::{
+    io::{Write, stdout},
+    ops::ControlFlow,
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use flashweld::{Device, Sampling};
+use flashweld_llm::{Checkpoint, Error, Message, Options, Session, Stop, Tokenizer};
+
+use super::source::{Loading, locate};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF file, a safetensors folder or a Hugging Face id
+    model: PathBuf,
+    /// What to ask
+    prompt: String,
+    /// The most tokens to generate
+    #[arg(short = 'n', long, default_value_t = 512, value_name = "N")]
+    max_tokens: usize,
+    /// Skip the chat template; control tokens that the prompt spells are then real ones
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens of prompt and answer together [default: the model's]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    #[command(flatten)]
+    loading: Loading,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+}
+
+#[derive(clap::Args)]
+pub struct SamplingArgs {
+    /// 0 takes the likeliest token; higher is more random
+    #[arg(long, default_value_t = Sampling::GREEDY.temperature, value_name = "T")]
+    temperature: f32,
+    /// Draw among the K likeliest tokens (0: all)
+    #[arg(long, default_value_t = Sampling::GREEDY.top_k, value_name = "K")]
+    top_k: u32,
+    /// Draw among the likeliest tokens that hold this share of the probability
+    #[arg(long, default_value_t = Sampling::GREEDY.top_p, value_name = "P")]
+    top_p: f32,
+    /// Draw among the tokens at least this many times as likely as the likeliest
+    #[arg(long, default_value_t = Sampling::GREEDY.min_p, value_name = "P")]
+    min_p: f32,
+    /// The same seed gives the same draws
+    #[arg(long, default_value_t = Sampling::GREEDY.seed, value_name = "N")]
+    seed: u64,
+}
+
+impl SamplingArgs {
+    pub fn sampling(&self) -> Result<Sampling> {
+        let Self { temperature, top_k, top_p, min_p, seed } = *self;
+        let sampling = Sampling { temperature, top_k, top_p, min_p, seed };
+        sampling.validate()?;
+        if temperature == 0.0 && sampling != Sampling::GREEDY {
+            eprintln!("note: --top-k, --top-p, --min-p and --seed do nothing without a --temperature above 0");
+        }
+        Ok(sampling)
+    }
+}
+
+pub fn run(device: &Device, args: &Args) -> Result<()> {
+    let options = Options { context: args.context, sampling: args.sampling.sampling()?, ..Options::default() };
+    let path = locate(&args.model)?;
+    let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
+    let (context, trained) = (options.validate(checkpoint.config())?, checkpoint.config().context);
+    if context > trained {
+        eprintln!("note: the model was trained on at most {trained} tokens, and degrades after that");
+    }
+    let prompt = encode(args, &tokenizer)?;
+    ensure!(prompt.len() <= context, Error::ContextFull { needed: prompt.len(), context });
+
+    let model = args.loading.load(device, &checkpoint)?;
+    let mut session = Session::new(&model, &options)?;
+
+    let (mut text, mut output, mut outcome) = (tokenizer.stream(&prompt), stdout().lock(), Ok(()));
+    let mut print = |id| -> Result<()> {
+        output.write_all(text.push(id)?.as_bytes())?;
+        Ok(output.flush()?)
+    };
+    let (start, mut first_token, mut drawn) = (Instant::now(), None, 0);
+    let stop = session.generate(&[&prompt], args.max_tokens, |ids| {
+        first_token.get_or_insert_with(|| start.elapsed());
+        drawn += 1;
+        if tokenizer.is_end(ids[0]) {
+            return ControlFlow::Break(());
+        }
+        outcome = print(ids[0]);
+        if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+    })?;
+    let total = start.elapsed();
+    outcome?;
+    writeln!(output)?;
+
+    match stop {
+        Stop::Asked => {}
+        Stop::Limit => eprintln!("note: stopped after {drawn} tokens; -n allows more"),
+        Stop::ContextFull => eprintln!("note: stopped because the context of {context} tokens is full; see --context"),
+    }
+    if let Some(first_token) = first_token {
+        let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64();
+        let (reading, answering) = (rate(prompt.len(), first_token), rate(drawn - 1, total - first_token));
+        eprintln!("prompt: {} tokens at {reading:.1}/s; answer: {drawn} tokens at {answering:.1}/s", prompt.len());
+    }
+    Ok(())
+}
+
+fn encode(args: &Args, tokenizer: &Tokenizer) -> flashweld_llm::Result<Vec<u32>> {
+    if args.raw {
+        tokenizer.encode_raw(&args.prompt)
+    } else if tokenizer.chat_template().is_some() {
+        tokenizer.encode_chat(&[Message { role: "user", content: &args.prompt }])
+    } else {
+        eprintln!("note: the model has no chat template, so it continues the prompt as plain text");
+        tokenizer.encode_text(&args.prompt)
+    }
+}

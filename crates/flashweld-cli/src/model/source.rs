@@ -1,0 +1,89 @@
+//! Finds and loads the model that a command names, with a progress bar.
+
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use flashweld::Device;
+use flashweld_llm::{Checkpoint, Config, Hub, Model, Progress, Quantization, Synthetic};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// A model that need not have a tokenizer.
+#[derive(clap::Args)]
+#[group(required = true, multiple = false)]
+pub struct Source {
+    /// A GGUF file, a safetensors folder or a Hugging Face id
+    model: Option<PathBuf>,
+    /// Random weights in a real shape: {llama-8b,qwen-7b,llama-1b}:{q4_0,q4_k_m,q8_0}
+    #[arg(long, value_name = "SHAPE:MIX")]
+    synthetic: Option<Synthetic>,
+}
+
+/// How weights are loaded.
+#[derive(clap::Args)]
+pub struct Loading {
+    /// Quantize while loading: q4_0, q4_1, q5_0, q5_1, q8_0, q4_k_m, q5_k_m or q6_k
+    #[arg(long, value_name = "TYPE")]
+    pub quantize: Option<Quantization>,
+}
+
+impl Source {
+    pub fn open(&self) -> Result<Checkpoint> {
+        Ok(match self.synthetic {
+            Some(synthetic) => synthetic.checkpoint(),
+            None => Checkpoint::open(&locate(self.path())?)?,
+        })
+    }
+
+    fn path(&self) -> &Path {
+        self.model.as_deref().expect("the argument group has a model wherever it has no synthetic one")
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.synthetic {
+            Some(synthetic) => synthetic.fmt(f),
+            None => self.path().display().fmt(f),
+        }
+    }
+}
+
+impl Loading {
+    pub fn load(&self, device: &Device, checkpoint: &Checkpoint) -> Result<Model> {
+        Ok(Model::load(device, checkpoint, self.quantize, &mut byte_progress())?)
+    }
+}
+
+/// The local path of a model, which is downloaded if need be.
+pub fn locate(name: &Path) -> Result<PathBuf> {
+    Ok(Hub::from_env().locate(name, &mut byte_progress())?)
+}
+
+/// A bar on stderr, if that is a terminal. It is cleared when it is dropped.
+pub fn progress_bar(counts: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts}, {{eta}} left"));
+    ProgressBar::no_length().with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
+}
+
+fn byte_progress() -> impl FnMut(Progress<'_>) {
+    let bar = progress_bar("{bytes} of {total_bytes}");
+    move |Progress { task, done, total }| {
+        if bar.message() != task {
+            bar.set_length(total);
+            bar.set_message(task.to_owned());
+            bar.reset_eta();
+        }
+        bar.set_position(done);
+    }
+}
+
+/// Token ids that are spread over the vocabulary, and differ from one `variant` to the next.
+pub fn fixed_tokens(config: &Config, variant: usize, len: usize) -> Vec<u32> {
+    const PRIME_STRIDE: u64 = 7919;
+    (0..len as u64)
+        .map(|index| ((variant as u64 + (index + 1) * PRIME_STRIDE) % config.vocabulary as u64) as u32)
+        .collect()
+}
