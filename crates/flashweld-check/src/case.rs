@@ -108,3 +108,25 @@ pub fn run(device: &Device, cases: &[Case], report: impl Fn(&Case, &Outcome) + S
     });
     summary.into_inner().expect("counting does not panic")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Approx;
+
+    #[test]
+    fn every_outcome_is_counted() {
+        let case = |name, body: fn(&mut Rig, &()) -> Result<(), Failure>| Case::new(name, |_| Ok(()), body);
+        let cases = [
+            case("right", |rig, ()| rig.expect("output", &rig.upload(&[1f32])?, &[Approx::exact(1)])),
+            case("silent", |rig, ()| rig.expect("output", &rig.output::<f32>(1)?, &[Approx::exact(1)])),
+            case("broken", |_, ()| panic!("on purpose")),
+            case("large", |_, ()| Err(Failure::NotApplicable("no room".into()))),
+        ];
+        let mut summary = run(&Device::cpu(None).unwrap(), &cases, |_, _| {});
+        summary.failed.sort();
+        assert_eq!((summary.passed, summary.not_applicable), (1, vec!["large: no room".to_owned()]));
+        assert_eq!(summary.failed[0], "broken: it panicked");
+        assert!(summary.failed[1].starts_with("silent: output: 1 of 1 are wrong; [0] is unwritten"));
+    }
+}

@@ -129,3 +129,20 @@ impl<T: Pod> Guarded<T> {
 fn guard<T: Pod>(bytes: usize) -> Vec<T> {
     bytemuck::pod_collect_to_vec(&vec![GUARD_BYTE; bytes])
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_write_beside_an_operand_is_found() {
+        let rig = Rig::new(&Device::cpu(None).unwrap(), 0).unwrap();
+        for (side, offset) in [("before", -1), ("after", 3)] {
+            let mut operand = rig.upload(&[1u32, 2, 3]).unwrap();
+            assert_eq!(rig.download("operand", &operand).unwrap(), [1, 2, 3]);
+            let stray = operand.start.strict_add_signed(offset);
+            rig.stream.write(operand.buffer.slice_mut(stray..stray + 1).unwrap(), &[0]).unwrap();
+            assert!(rig.download("operand", &operand).unwrap_err().to_string().contains(side));
+        }
+    }
+}

@@ -21,7 +21,7 @@ const MAX_CALLS: usize = 8192;
 const GRAPH_TIME: Duration = Duration::from_millis(10);
 /// Replays stop after this long, or at the most samples, but not before the fewest.
 const SAMPLING_TIME: Duration = Duration::from_millis(400);
-const FEWEST_SAMPLES: usize = 3;
+const FEWEST_SAMPLES: usize = 5;
 const MOST_SAMPLES: usize = 15;
 /// About this many rows of a result are compared with the reference.
 const CHECKED_ROWS: usize = 128;
@@ -155,26 +155,28 @@ pub fn time<T>(
         stream.replay(graph)?;
         stream.synchronize().map(|()| start.elapsed())
     };
-    let mut capture = |calls: usize| stream.capture(|| copies.iter().cycle().take(calls).try_for_each(&mut call));
-    let mut calls = copies.len();
-    let mut graph = capture(calls)?;
-    // The first replay also loads the graph, so only a long one can be trusted.
-    let mut pass = replay(&graph)?;
-    if pass < SAMPLING_TIME {
-        pass = replay(&graph)?;
+    let mut rotation = copies.iter().cycle();
+    let mut capture = |calls: usize| stream.capture(|| rotation.by_ref().take(calls).try_for_each(&mut call));
+    // The first replay of a graph also loads it.
+    let warmed = |graph: Graph| replay(&graph).and_then(|_| Ok((replay(&graph)?, graph)));
+
+    if warmed(capture(1)?)?.0 >= GRAPH_TIME {
+        // One call hides its own launch, so a slow baseline is spared whole passes over the copies.
+        return median(|| replay(&capture(1)?));
     }
-    let passes = (GRAPH_TIME.div_duration_f64(pass).ceil() as usize).min(MAX_CALLS / calls);
-    if passes > 1 {
-        calls *= passes;
-        graph = capture(calls)?;
-        replay(&graph)?;
-    }
+    let (pass, graph) = warmed(capture(copies.len())?)?;
+    let passes = (GRAPH_TIME.div_duration_f64(pass).ceil() as usize).clamp(1, MAX_CALLS / copies.len());
+    let graph = if passes == 1 { graph } else { warmed(capture(passes * copies.len())?)?.1 };
+    Ok(median(|| replay(&graph))? / (passes * copies.len()) as f64)
+}
+
+fn median(mut sample: impl FnMut() -> flashweld::Result<Duration>) -> flashweld::Result<f64> {
     let (start, mut samples) = (Instant::now(), Vec::new());
     while samples.len() < FEWEST_SAMPLES || (samples.len() < MOST_SAMPLES && start.elapsed() < SAMPLING_TIME) {
-        samples.push(replay(&graph)?);
+        samples.push(sample()?);
     }
     samples.sort();
-    Ok(samples[samples.len() / 2].as_secs_f64() / calls as f64)
+    Ok(samples[samples.len() / 2].as_secs_f64())
 }
 
 /// The bytes a second at which the device scans over a gigabyte.

@@ -47,12 +47,13 @@ impl UnfusedPlans {
 
     pub fn with_buffers(&self, rig: &Rig) -> Result<Unfused<'_>, Failure> {
         let Matmul { tokens, weights: MatrixShape { columns: width, .. }, .. } = *self.matmuls[0].descriptor();
+        let quantize = self.quantize.as_ref().map(Plan::descriptor);
         let product = |plan: &Plan<Matmul>| rig.output(tokens * plan.descriptor().weights.rows);
         Ok(Unfused {
             plans: self,
             normed: rig.output(tokens * width)?,
-            codes: rig.output(tokens * width.next_multiple_of(4))?,
-            scales: rig.output(Quantize { tokens, width }.scales_len())?,
+            codes: rig.output(quantize.map_or(0, |_| tokens * width))?,
+            scales: rig.output(quantize.map_or(0, Quantize::scales_len))?,
             workspace: rig.workspace(self.matmuls.iter().map(Plan::workspace_bytes).fold(0, usize::max))?,
             products: self.matmuls.iter().map(product).collect::<Result<_, _>>()?,
         })

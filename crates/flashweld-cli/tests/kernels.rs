@@ -1,0 +1,74 @@
+//! `check` and the op benchmarks, as a user runs them.
+
+use std::process::{Command, Output};
+
+use serde_json::Value;
+
+fn command(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_flashweld"));
+    command.args(arguments.split(' ')).args(["--device", "cpu", "--threads", "2"]);
+    command
+}
+
+/// The stdout of a command that must succeed and name its device.
+fn results(arguments: &str) -> String {
+    let Output { status, stdout, stderr } = command(arguments).output().unwrap();
+    let stderr = String::from_utf8(stderr).unwrap();
+    assert!(status.success() && stderr.contains("device: cpu"), "{stderr}");
+    String::from_utf8(stdout).unwrap()
+}
+
+/// The op and the way of each line that a benchmark prints, whose figures must agree with each other.
+fn timed(arguments: &str) -> Vec<String> {
+    let summarize = |line: &str| {
+        let line: Value = serde_json::from_str(line).unwrap();
+        let [us, rate, share, limit] =
+            ["us", "gb_per_s", "share_of_limit", "limit_gb_per_s"].map(|key| line[key].as_f64().unwrap());
+        assert!(us > 0.0 && (share * limit / rate - 1.0).abs() < 1e-9, "{line}");
+        assert_eq!(line["gain_of_fused"].is_null(), line["way"] == "fused", "{line}");
+        format!("{} {}", line["op"].as_str().unwrap(), line["way"].as_str().unwrap())
+    };
+    results(&format!("bench {arguments} --json")).lines().map(summarize).collect()
+}
+
+#[test]
+fn check_runs_the_cases_that_a_filter_selects() {
+    let stdout = results("check --filter Scan --verbose");
+    assert_eq!(stdout.lines().filter(|line| line.starts_with("ok    scan")).count(), 2, "{stdout}");
+    assert!(stdout.contains("2 passed, 0 failed"), "{stdout}");
+}
+
+#[test]
+fn bad_requests_fail_with_their_cause() {
+    for (arguments, cause) in [
+        ("check --filter nonesuch", "no case's name contains `nonesuch`"),
+        ("bench matmul --type q4_k --columns 576", "Q4_K needs a multiple of 256 columns, not 576"),
+        ("bench matmul --type q3_k", "`q3_k` is not one of"),
+        ("bench fused --heads 7 --kv-heads 2", "7 query heads do not divide among 2 KV heads"),
+        ("bench attention --head-dim 12", "a multiple of 8, not 12"),
+    ] {
+        let Output { status, stdout, stderr } = command(arguments).output().unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
+        assert!(!status.success() && stdout.is_empty() && stderr.contains(cause), "{arguments}: {stderr}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_quietly() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let Output { status, stderr, .. } = command("check --filter scan --verbose").stdout(writer).output().unwrap();
+    let stderr = String::from_utf8(stderr).unwrap();
+    assert!(status.success() && !stderr.contains("pipe"), "{stderr}");
+}
+
+#[test]
+fn benchmarks_show_each_way() {
+    assert_eq!(timed("matmul --rows 17 --columns 96"), ["matmul fused", "matmul unfused", "matmul naive"]);
+    assert_eq!(timed("matmul --type f16,q8_0 --rows 5 --columns 32 --tokens 1,3 --no-baselines"), ["matmul fused"; 4]);
+    assert_eq!(
+        timed("fused --hidden 64 --heads 2 --kv-heads 1 --head-dim 16 --feed-forward 40 --tokens 2"),
+        ["qkv fused", "qkv unfused", "gate-up fused", "gate-up unfused"]
+    );
+    assert_eq!(timed("attention --heads 2 --kv-heads 1 --head-dim 8 --length 70 --sequences 2"), ["attention fused"]);
+}
