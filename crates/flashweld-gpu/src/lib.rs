@@ -1,1 +1,20 @@
-//! The GPU kernels of flashweld, and their CUDA and wgpu runtimes.
+//! The GPU kernels of flashweld, and their runtimes. Applications use the `flashweld` crate.
+//!
+//! [`kernels`] are CubeCL functions, specialized at plan time for a shape and a [`Target`]. [`schedule`] turns an op
+//! into launches of them. On NVIDIA, CubeCL is only the compiler and `cuda` runs them; elsewhere `portable` runs
+//! them through wgpu.
+
+#[cfg(feature = "cuda")]
+pub mod cuda;
+pub mod kernels;
+mod planned;
+#[cfg(feature = "wgpu")]
+pub mod portable;
+pub mod schedule;
+mod target;
+
+pub use target::Target;
+
+pub(crate) fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("FW_{name}")).map_or(default, |value| value.parse().unwrap())
+}

@@ -58,6 +58,13 @@ impl Device {
         Err(Error::NoDevice { kind: "cuda", reason: format!("GPU {ordinal} needs a build with the `cuda` feature") })
     }
 
+    /// A device that plans ops for a CUDA compute capability (90 for sm_90), and does nothing else. It needs NVRTC but
+    /// no GPU, so it can show that kernels compile.
+    #[cfg(feature = "cuda")]
+    pub fn cuda_compiler(capability: u32) -> Result<Self> {
+        Ok(Self { backend: flashweld_gpu::cuda::open_offline(capability)? })
+    }
+
     fn portable(kind: DeviceKind) -> Result<Self> {
         #[cfg(feature = "wgpu")]
         return Ok(Self { backend: flashweld_gpu::portable::open(kind)? });

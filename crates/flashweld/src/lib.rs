@@ -52,6 +52,8 @@ pub use flashweld_core::{
     sampling::Sampling,
 };
 pub use flashweld_cpu::InstructionSet;
+#[cfg(feature = "cuda")]
+pub use flashweld_gpu::cuda::{Wheels as CudaWheels, wheels as cuda_wheels};
 pub use half::{bf16, f16};
 pub use ops::*;
 pub use plan::{Plan, Workspace};

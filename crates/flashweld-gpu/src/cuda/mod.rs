@@ -1,0 +1,150 @@
+//! Runs the kernels on NVIDIA GPUs. CubeCL writes CUDA source, NVRTC compiles it, and the driver launches it. Both
+//! libraries are loaded at run time.
+
+mod cache;
+mod compiler;
+mod driver;
+mod nvrtc;
+mod offline;
+mod queue;
+mod source;
+mod toolkit;
+
+use std::{env, sync::Arc};
+
+use flashweld_core::{
+    Error, Result,
+    backend::{Backend, DeviceInfo, DeviceKind, Kernel, Mailbox, Memory, Queue},
+    op::Op,
+};
+
+use self::{
+    compiler::Compiler,
+    driver::{Allocation, Context, Function},
+    queue::{CudaQueue, PinnedMailbox},
+    toolkit::Toolkit,
+};
+pub use self::{offline::open_offline, toolkit::Wheels};
+use crate::{Target, planned::Kernels, schedule::Schedule};
+
+/// Forces a lower level of hardware than the GPU has: `mma` or `portable`.
+const LEVEL_VARIABLE: &str = "FLASHWELD_CUDA_LEVEL";
+/// The oldest compute capability with the atomics and barriers that the kernels use.
+const MIN_CAPABILITY: u32 = 70;
+/// Kernels use 16-byte loads.
+const ALIGNMENT: usize = 16;
+
+/// Opens a GPU.
+pub fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
+    Ok(Arc::new(Cuda::open(ordinal)?))
+}
+
+/// The wheels that give a GPU its compiler.
+pub fn wheels(ordinal: usize) -> Result<Wheels> {
+    let context = Context::open(ordinal)?;
+    Wheels::for_gpu(context.driver_major, context.capability)
+}
+
+/// An NVIDIA GPU.
+pub struct Cuda {
+    context: Arc<Context>,
+    info: DeviceInfo,
+    target: Target,
+    compiler: Compiler,
+    kernels: Kernels<Arc<Function>>,
+}
+
+/// What kernels may assume of a GPU of this compute capability.
+fn target_of(capability: u32, processors: usize, shared_bytes: usize) -> Target {
+    Target { plane: 32, processors, shared_bytes, max_units: 1024, cuda: Some(capability) }
+}
+
+/// The most shared memory that a cube has on the smallest GPU of this compute capability.
+fn least_shared_bytes(capability: u32) -> usize {
+    1024 * match capability {
+        ..80 => 64,
+        90..110 => 227,
+        _ => 99,
+    }
+}
+
+impl Cuda {
+    /// Opens a GPU.
+    pub fn open(ordinal: usize) -> Result<Self> {
+        let context = Context::open(ordinal)?;
+        let unusable = |reason| Error::Unusable { device: context.name.clone(), reason };
+        let mut target = target_of(context.capability, context.processors, context.shared_bytes);
+        let mut name = format!("{} (sm_{})", context.name, context.capability);
+        if context.capability < MIN_CAPABILITY {
+            return Err(unusable(format!("it is sm_{}, and the kernels need sm_{MIN_CAPABILITY}", context.capability)));
+        }
+        if let Some(level) = env::var_os(LEVEL_VARIABLE) {
+            let capability = context.capability.min(match level.to_str() {
+                Some("mma") => 80,
+                Some("portable") => MIN_CAPABILITY,
+                _ => return Err(unusable(format!("{LEVEL_VARIABLE} is {level:?}, but must be `mma` or `portable`"))),
+            });
+            target = target_of(capability, context.processors, least_shared_bytes(capability));
+            name += &format!(", run as sm_{capability}");
+        }
+        let compiler = Toolkit::find(context.driver_major, context.capability)
+            .map(|toolkit| Compiler::new(toolkit, context.capability))
+            .map_err(unusable)?;
+        let info = DeviceInfo { kind: DeviceKind::Cuda, name, alignment: ALIGNMENT, max_buffer_bytes: None };
+        Ok(Self { context, info, target, compiler, kernels: Kernels::default() })
+    }
+
+    /// What kernels may assume of it.
+    pub fn target(&self) -> Target {
+        self.target
+    }
+
+    /// Compiles and loads the kernels of a schedule.
+    pub fn compile(&self, schedule: Schedule) -> Result<Arc<dyn Kernel>> {
+        self.kernels.plan(schedule, |program| {
+            let compiled = self.compiler.compile(&**program, self.target)?;
+            Function::load(&self.context, &**program, compiled).map(Arc::new)
+        })
+    }
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {
+        let allocation = Allocation::new(&self.context, bytes)?;
+        allocation.clear(bytes)?;
+        Ok(Arc::new(allocation))
+    }
+
+    fn upload(&self, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>> {
+        let allocation = Allocation::new(&self.context, bytes)?;
+        let mut contents = vec![0; bytes];
+        fill(&mut contents);
+        allocation.fill(&contents)?;
+        Ok(Arc::new(allocation))
+    }
+
+    unsafe fn adopt_memory(&self, address: u64) -> Result<Arc<dyn Memory>> {
+        Ok(Arc::new(driver::Foreign(address)))
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(CudaQueue::new(&self.context, self.target)?))
+    }
+
+    unsafe fn adopt_queue(&self, handle: usize) -> Result<Box<dyn Queue>> {
+        // SAFETY: the caller vouches for the handle.
+        Ok(Box::new(unsafe { CudaQueue::adopt(&self.context, self.target, handle) }))
+    }
+
+    fn mailbox(&self, bytes: usize) -> Result<Option<Box<dyn Mailbox>>> {
+        Ok(Some(Box::new(PinnedMailbox::new(&self.context, bytes)?)))
+    }
+
+    fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>> {
+        self.compile(Schedule::of(op, self.target))
+    }
+}

@@ -1,0 +1,268 @@
+//! What becomes of a projection's products. A unit finishes a *pair*: a gate row with its up row, or two adjacent
+//! packed rows of one matrix, which is what RoPE rotates together.
+//!
+//! The epilogue's own reads are started in two steps, long before the products exist, so that none is waited for.
+
+use cubecl::prelude::*;
+use flashweld_core::{
+    RopePairing,
+    op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, PAGE_TOKENS, QkvEpilogue},
+    operand::Role,
+};
+use half::f16;
+
+use super::{
+    Program,
+    collective::token_and_item,
+    operands::{operand, read, token_count},
+    ptx,
+};
+use crate::Target;
+
+/// An epilogue, and the rows of its first matrix.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Ending {
+    pub epilogue: Epilogue,
+    pub rows: usize,
+}
+
+impl Ending {
+    pub fn gate(&self) -> Option<Activation> {
+        if let Epilogue::Gate(activation) = self.epilogue { Some(activation) } else { None }
+    }
+
+    pub fn qkv(&self) -> Option<QkvEpilogue> {
+        if let Epilogue::Qkv(qkv) = self.epilogue { Some(qkv) } else { None }
+    }
+
+    /// The rows of K, and of V.
+    fn kv_rows(&self) -> usize {
+        self.qkv().map_or(self.rows, |qkv| qkv.heads.widths()[1])
+    }
+
+    /// The pairs of one token.
+    pub fn pairs(&self) -> usize {
+        match self.epilogue {
+            Epilogue::Gate(_) => self.rows,
+            Epilogue::Qkv(_) => self.rows / 2 + self.kv_rows(),
+            Epilogue::Store | Epilogue::Add => self.rows.div_ceil(2),
+        }
+    }
+}
+
+/// A pair, with what has been read for it.
+#[derive(CubeType)]
+pub struct Pair {
+    /// Whether the pair exists. One that does not reads and writes nothing.
+    live: bool,
+    token: usize,
+    matrix: usize,
+    /// The two rows, in the file's order.
+    first: usize,
+    second: usize,
+    first_addend: f32,
+    second_addend: f32,
+    position: u32,
+    /// RoPE's frequency, or 0 for a pair that is not rotated.
+    turns: u32,
+    page: u32,
+    #[cube(comptime)]
+    ending: Ending,
+}
+
+#[cube]
+impl Pair {
+    /// Starts the reads for the pair at packed row `row` of a matrix.
+    pub fn begin(wanted: bool, token: usize, matrix: usize, row: usize, #[comptime] ending: Ending) -> Pair {
+        let live =
+            wanted && token < token_count() && row < select(matrix == 0, ending.rows, comptime![ending.kv_rows()]);
+        let mut first = row;
+        let mut second = row + comptime![ending.gate().is_none() as usize];
+        let mut first_addend = 0.0f32;
+        let mut second_addend = 0.0f32;
+        let mut position = 0u32;
+        let mut turns = 0u32;
+        if comptime![ending.epilogue == Epilogue::Add] {
+            if live {
+                let output = operand::<f32>(Role::Output);
+                first_addend = output[token * ending.rows + first];
+                second_addend = output[token * ending.rows + min(second, comptime![ending.rows - 1])];
+            }
+        } else if comptime![ending.qkv().is_some()] {
+            let qkv = comptime![ending.qkv().unwrap()];
+            if live {
+                if comptime![qkv.cache || qkv.rope.is_some()] {
+                    position = read::<u32>(Role::Positions, token);
+                }
+                if comptime![qkv.rope.is_some()] {
+                    let rope = comptime![qkv.rope.unwrap()];
+                    let within = row % qkv.heads.dim;
+                    if matrix < 2 && within < rope.rotary_dim {
+                        turns = read::<u32>(Role::Turns, within / 2);
+                        if comptime![rope.pairing == RopePairing::Halves] {
+                            first = row - within / 2;
+                            second = first + comptime![rope.rotary_dim / 2];
+                        }
+                    }
+                }
+                if comptime![qkv.bias] {
+                    let start = select(matrix == 0, 0, ending.rows + (matrix - 1) * comptime![ending.kv_rows()]);
+                    first_addend = read::<f32>(Role::Bias, start + first);
+                    second_addend = read::<f32>(Role::Bias, start + second);
+                }
+            }
+        }
+        Pair {
+            live,
+            token,
+            matrix,
+            first,
+            second,
+            first_addend,
+            second_addend,
+            position,
+            turns,
+            page: u32::MAX,
+            ending,
+        }
+    }
+
+    /// Starts the read that depends on the position.
+    pub fn find_page(&self) -> u32 {
+        let mut page = self.page;
+        if comptime![self.ending.qkv().is_some_and(|qkv| qkv.cache)] {
+            let table = operand::<u32>(Role::PageTable);
+            let width = table.len() / token_count();
+            let entry = self.position as usize / PAGE_TOKENS;
+            if self.live && self.matrix != 0 && entry < width {
+                page = table[self.token * width + entry];
+            }
+        }
+        page
+    }
+
+    /// Writes the results, given the page that [`Pair::find_page`] found.
+    pub fn finish(&self, first_product: f32, second_product: f32, page: u32) {
+        let ending = comptime![self.ending];
+        let first = first_product + self.first_addend;
+        let second = second_product + self.second_addend;
+        if self.live {
+            if comptime![ending.gate().is_some()] {
+                let gated = activate(first_product, comptime![ending.gate().unwrap()]) * second_product;
+                let mut output = operand::<f32>(Role::Output);
+                output[self.token * ending.rows + self.first] = gated;
+            } else if comptime![ending.qkv().is_some()] {
+                self.finish_qkv(first, second, page, comptime![ending.qkv().unwrap()]);
+            } else {
+                self.store(Role::Output, first, second, ending.rows);
+            }
+        }
+    }
+
+    fn finish_qkv(&self, first_biased: f32, second_biased: f32, page: u32, #[comptime] qkv: QkvEpilogue) {
+        let mut first = first_biased;
+        let mut second = second_biased;
+        if comptime![qkv.rope.is_some()] {
+            if self.turns != 0 {
+                let (sine, cosine) = sine_and_cosine(self.position * self.turns);
+                first = first_biased * cosine - second_biased * sine;
+                second = first_biased * sine + second_biased * cosine;
+            }
+        }
+        if self.matrix == 0 {
+            self.store(Role::Output, first, second, comptime![self.ending.rows]);
+        } else if self.matrix == 1 {
+            self.store_kv(Role::Keys, first, second, page, qkv);
+        } else {
+            self.store_kv(Role::Values, first, second, page, qkv);
+        }
+    }
+
+    fn store(&self, #[comptime] role: Role, first: f32, second: f32, #[comptime] rows: usize) {
+        let mut output = operand::<f32>(role);
+        output[self.token * rows + self.first] = first;
+        if self.second < rows {
+            output[self.token * rows + self.second] = second;
+        }
+    }
+
+    fn store_kv(&self, #[comptime] role: Role, first: f32, second: f32, page: u32, #[comptime] qkv: QkvEpilogue) {
+        if comptime![qkv.cache] {
+            let mut pool = operand::<f16>(role);
+            if (page as usize) < pool.len() / comptime![qkv.heads.page_elements()] {
+                let dim = comptime![qkv.heads.dim];
+                let slot = (page as usize * qkv.heads.kv + self.first / dim) * PAGE_TOKENS
+                    + self.position as usize % PAGE_TOKENS;
+                pool[slot * dim + self.first % dim] = f16::cast_from(first);
+                pool[slot * dim + self.second % dim] = f16::cast_from(second);
+            }
+        } else {
+            self.store(role, first, second, comptime![self.ending.kv_rows()]);
+        }
+    }
+}
+
+/// Of an angle in 2⁻³² turns. Read as signed it is within ±π, where the hardware's functions are accurate.
+#[cube(fast_math = FastMath::all())]
+fn sine_and_cosine(turns: u32) -> (f32, f32) {
+    let angle = f32::cast_from(i32::reinterpret(turns)) * comptime![std::f32::consts::TAU / 4_294_967_296.0];
+    (angle.sin(), angle.cos())
+}
+
+#[cube]
+fn activate(x: f32, #[comptime] activation: Activation) -> f32 {
+    let argument =
+        if comptime![activation == Activation::Gelu] { GELU_SLOPE * (x + GELU_CUBIC * x * x * x) } else { x };
+    // The exponent is never positive, so nothing overflows.
+    let small = (-argument.abs()).exp();
+    x * select(argument < 0.0, small, 1.0f32) / (1.0 + small)
+}
+
+/// An epilogue alone, on products in memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Finish {
+    pub ending: Ending,
+    pub target: Target,
+}
+
+impl Program for Finish {
+    fn name(&self) -> &'static str {
+        "finish"
+    }
+
+    fn expand(&self, scope: &Scope) {
+        finish::expand(scope, self.ending, self.target);
+    }
+}
+
+#[cube]
+fn finish(#[comptime] ending: Ending, #[comptime] target: Target) {
+    let (token, item) = token_and_item(comptime![ending.pairs()], target);
+    let wanted = item < comptime![ending.pairs()];
+    ptx::take_turn(target);
+    if comptime![ending.gate().is_some()] {
+        let pair = Pair::begin(wanted, token, 0usize, item, ending);
+        if pair.live {
+            let at = token * ending.rows + item;
+            pair.finish(
+                read::<f32>(comptime![Role::Matrix(0)], at),
+                read::<f32>(comptime![Role::Matrix(1)], at),
+                pair.page,
+            );
+        }
+    } else {
+        let kv_rows = comptime![ending.kv_rows()];
+        let past_q = 2 * item - ending.rows;
+        let matrix = select(2 * item < ending.rows, 0, 1 + past_q / kv_rows);
+        let pair = Pair::begin(wanted, token, matrix, select(matrix == 0, 2 * item, past_q % kv_rows), ending);
+        let page = pair.find_page();
+        #[unroll]
+        for index in 0..3usize {
+            if pair.live && matrix == index {
+                let products = operand::<f32>(comptime![Role::Matrix(index as u8)]);
+                let start = token * comptime![if index == 0 { ending.rows } else { kv_rows }];
+                pair.finish(products[start + pair.first], products[start + pair.second], page);
+            }
+        }
+    }
+}

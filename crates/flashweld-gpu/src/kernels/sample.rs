@@ -1,0 +1,219 @@
+//! Draws a token from a row of logits, with a cube for each row and no sorting.
+//!
+//! The draw is the kept token with the largest `logit / temperature + Gumbel noise`. The cube finds the best token
+//! above a cut, and asks whether top-k and top-p keep it. If they do not, they keep no smaller logit either, so that
+//! logit becomes the cut. The likeliest token is always kept, and most draws end in the first round.
+
+use cubecl::prelude::*;
+use flashweld_core::{
+    operand::Role,
+    sampling::{MIX_INCREMENT, MIX_MULTIPLIERS},
+};
+
+use super::{
+    Program,
+    collective::{Reduce, across_cube, cube_index, plane_results, unit},
+    operands::{Setting, operand, read, real_setting, setting},
+    ptx,
+};
+use crate::Target;
+
+/// A token further below the likeliest than the noise's range cannot win.
+const NOISE_RANGE: f32 = 20.0;
+/// A token this far below the likeliest adds nothing to an f32 sum of probabilities.
+const NEGLIGIBLE_GAP: f32 = 40.0;
+const BISECTIONS: u32 = 48;
+const LOADS_IN_FLIGHT: usize = 16;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Sample {
+    pub vocabulary: usize,
+    pub greedy: bool,
+    pub target: Target,
+}
+
+impl Program for Sample {
+    fn name(&self) -> &'static str {
+        "sample"
+    }
+
+    fn units(&self) -> usize {
+        self.target.row_units()
+    }
+
+    fn expand(&self, scope: &Scope) {
+        sample::expand(scope, *self);
+    }
+}
+
+#[cube]
+fn mix(value: u32) -> u32 {
+    let first = value + MIX_INCREMENT;
+    let second = (first ^ (first >> 16)) * comptime![MIX_MULTIPLIERS[0]];
+    let third = (second ^ (second >> 13)) * comptime![MIX_MULTIPLIERS[1]];
+    third ^ (third >> 16)
+}
+
+#[cube]
+fn gumbel(draw_key: u32, token: u32) -> f32 {
+    let uniform = (f32::cast_from(mix(mix(token) ^ draw_key) >> 9) + 0.5) * comptime![1.0 / (1 << 23) as f32];
+    // Near 1 a shader's logarithm has no relative accuracy, and that is where the winning noise comes from.
+    let rest = 1.0 - uniform;
+    -select(rest < 0.01, rest + rest * rest * (0.5 + rest / 3.0), -uniform.ln()).ln()
+}
+
+#[derive(CubeType)]
+struct Row {
+    start: usize,
+    planes: Shared<[f32]>,
+    #[cube(comptime)]
+    config: Sample,
+}
+
+/// The logarithm of a token's probability over that of the likeliest.
+#[cube]
+fn gap(logit: f32, top: f32) -> f32 {
+    select(logit == top, 0.0f32, (logit - top) / real_setting(Setting::Real))
+}
+
+#[cube]
+fn minus_infinity() -> f32 {
+    f32::reinterpret(setting(Setting::Cubes) >> 31 << 31 | 0xFF80_0000u32)
+}
+
+#[cube]
+impl Row {
+    /// A unit's next logits from token `first`, a cube's width apart. Past the end they are -∞.
+    fn load(&self, first: usize) -> Array<f32> {
+        let mut logits = Array::<f32>::new(LOADS_IN_FLIGHT);
+        #[unroll]
+        for load in 0..LOADS_IN_FLIGHT {
+            let token = first + comptime![load * self.config.target.row_units()];
+            logits[load] = minus_infinity();
+            if token < comptime![self.config.vocabulary] {
+                logits[load] = read::<f32>(Role::Input, self.start + token);
+            }
+        }
+        logits
+    }
+
+    fn reduce(&mut self, value: f32, #[comptime] how: Reduce) -> f32 {
+        across_cube(value, &mut self.planes, how, comptime![self.config.target])
+    }
+
+    /// The first token with the best score, or `u32::MAX`. The score is the logit, or with `noisy` the noisy gap of
+    /// the tokens above `cut` that min-p keeps.
+    fn best(&mut self, top: f32, cut: f32, draw_key: u32, #[comptime] noisy: bool) -> u32 {
+        let units = comptime![self.config.target.row_units()];
+        let mut best = minus_infinity();
+        let mut winner = 0usize;
+        for first in range_stepped(unit(), comptime![self.config.vocabulary], comptime![units * LOADS_IN_FLIGHT]) {
+            let logits = self.load(first);
+            #[unroll]
+            for load in 0..LOADS_IN_FLIGHT {
+                let token = first + comptime![load * units];
+                let mut score = logits[load];
+                if noisy {
+                    let gap = gap(logits[load], top);
+                    score = minus_infinity();
+                    if logits[load] > cut && gap >= max(real_setting(Setting::LogMinP), -NOISE_RANGE) {
+                        score = gap + gumbel(draw_key, token as u32);
+                    }
+                }
+                if score > best {
+                    best = score;
+                    winner = token;
+                }
+            }
+        }
+        let overall = self.reduce(best, Reduce::Max);
+        // Ids are exact as floats, since a row has at most 2²⁴.
+        let first = -self.reduce(select(best == overall, -f32::cast_from(winner), f32::MIN), Reduce::Max);
+        select(overall > minus_infinity(), u32::cast_from(first), u32::MAX)
+    }
+
+    /// How many logits are above `cut`, and their probability over that of the likeliest token.
+    fn above(&mut self, cut: f32, top: f32) -> (f32, f32) {
+        let stride = comptime![self.config.target.row_units() * LOADS_IN_FLIGHT];
+        let mut count = 0.0f32;
+        let mut mass = 0.0f32;
+        for first in range_stepped(unit(), comptime![self.config.vocabulary], stride) {
+            let logits = self.load(first);
+            #[unroll]
+            for load in 0..LOADS_IN_FLIGHT {
+                if logits[load] > cut {
+                    count += 1.0;
+                    mass += gap(logits[load], top).exp();
+                }
+            }
+        }
+        (self.reduce(count, Reduce::Sum), self.reduce(mass, Reduce::Sum))
+    }
+
+    /// Whether top-k and top-p keep a logit below the top.
+    fn keeps(&mut self, logit: f32, top: f32) -> bool {
+        let top_k = select(setting(Setting::TopK) == 0, f32::MAX, f32::cast_from(setting(Setting::TopK)));
+        let top_p = real_setting(Setting::TopP);
+        let mut kept = true;
+        if top_k < f32::MAX || top_p < 1.0 {
+            let (rank, ahead) = self.above(logit, top);
+            kept = rank < top_k;
+            if kept && top_p < 1.0 {
+                // Top-p is a share of what top-k leaves. Cuts on either side of the k-th logit bound that mass, so
+                // bisect only until the bounds decide.
+                let mut low = top - NEGLIGIBLE_GAP * real_setting(Setting::Real);
+                let mut high = logit;
+                for attempt in 0..BISECTIONS {
+                    let cut = select(attempt == 0, low, 0.5 * (low + high));
+                    let (count, mass) = self.above(cut, top);
+                    let inside = ahead < top_p * mass;
+                    let at_most_top_k = count <= top_k;
+                    let at_least_top_k = count >= top_k || attempt == 0;
+                    if at_least_top_k && !inside {
+                        kept = false;
+                        break;
+                    }
+                    if at_most_top_k && inside {
+                        break;
+                    }
+                    low = select(at_least_top_k, cut, low);
+                    high = select(at_least_top_k, high, cut);
+                }
+            }
+        }
+        kept
+    }
+}
+
+#[cube]
+fn sample(#[comptime] config: Sample) {
+    let index = cube_index(config.target);
+    let mut row = Row { start: index * config.vocabulary, planes: plane_results(config.target), config };
+    let mut counters = operand::<u32>(Role::Positions);
+    ptx::take_turn(config.target);
+    let counter = counters[index];
+    let mut token = row.best(0.0f32, 0.0f32, 0u32, false);
+    if comptime![!config.greedy] {
+        if token != u32::MAX {
+            let logits = operand::<f32>(Role::Input);
+            let top = logits[row.start + token as usize];
+            let draw_key = mix(mix(setting(Setting::NoiseKey) ^ index as u32) ^ counter);
+            let mut cut = minus_infinity();
+            loop {
+                token = row.best(top, cut, draw_key, true);
+                cut = logits[row.start + token as usize];
+                if cut == top {
+                    break;
+                }
+                if row.keeps(cut, top) {
+                    break;
+                }
+            }
+        }
+    }
+    if unit() == 0 {
+        let mut tokens = operand::<u32>(Role::Tokens);
+        tokens[index] = token;
+        counters[index] = counter + 1;
+    }
+}

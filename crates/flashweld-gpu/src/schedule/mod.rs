@@ -1,0 +1,142 @@
+//! Turns an op into launches: which kernels, in what shape, on how many cubes. Both runtimes follow its result.
+
+mod attention;
+mod project;
+
+use std::sync::Arc;
+
+use flashweld_core::{
+    op::{Op, SCAN_OUTPUTS},
+    operand::{Operands, Role, Span},
+};
+
+use crate::{
+    Target,
+    kernels::{
+        PLAIN_UNITS, Program,
+        activations::{Quantize, RmsNorm},
+        epilogue::{Ending, Finish},
+        operands::{SETTINGS, Setting},
+        rows::Embed,
+        sample::Sample,
+        scan::Scan,
+    },
+};
+
+/// Parts of the scratch memory start at multiples of this, which every device can bind.
+const SCRATCH_ALIGNMENT: usize = 256;
+
+/// The launches of one op, in order.
+#[derive(Default)]
+pub struct Schedule {
+    /// The launches.
+    pub launches: Vec<Launch>,
+    /// The scratch memory that they use.
+    pub scratch_bytes: usize,
+    /// What was chosen, and why.
+    pub description: String,
+}
+
+/// One launch of a kernel.
+#[derive(Clone)]
+pub struct Launch {
+    /// The kernel.
+    pub program: Arc<dyn Program>,
+    /// The value of each [`Setting`].
+    pub settings: [u32; SETTINGS],
+    /// Operands that the kernel finds in the scratch memory, not among the call's.
+    redirected: Vec<(Role, Scratch)>,
+}
+
+/// A range of the scratch memory.
+#[derive(Clone, Copy)]
+struct Scratch {
+    offset: usize,
+    bytes: usize,
+}
+
+impl Launch {
+    /// A launch of `cubes` cubes for `tokens` tokens.
+    pub fn new(program: impl Program, cubes: usize, tokens: usize) -> Self {
+        let launch = Self { program: Arc::new(program), settings: [0; SETTINGS], redirected: Vec::new() };
+        launch.with(Setting::Cubes, cubes as u32).with(Setting::Tokens, tokens as u32)
+    }
+
+    /// A launch with a unit for each of a token's `items`.
+    fn plain(program: impl Program, items: usize, tokens: usize) -> Self {
+        Self::new(program, tokens * items.div_ceil(PLAIN_UNITS), tokens)
+    }
+
+    fn with(mut self, setting: Setting, bits: u32) -> Self {
+        self.settings[setting as usize] = bits;
+        self
+    }
+
+    fn redirect(mut self, redirected: &[(Role, Scratch)]) -> Self {
+        self.redirected.extend_from_slice(redirected);
+        self
+    }
+
+    /// The size of the grid.
+    pub fn cubes(&self) -> u32 {
+        self.settings[Setting::Cubes as usize]
+    }
+
+    /// The memory that plays `role` in this launch of a call.
+    pub fn span(&self, role: Role, operands: &Operands) -> Span {
+        match self.redirected.iter().find(|(redirected, _)| *redirected == role) {
+            Some((_, scratch)) => operands[Role::Scratch].part(scratch.offset, scratch.bytes),
+            None => operands[role].clone(),
+        }
+    }
+}
+
+impl Schedule {
+    /// Schedules a valid op.
+    pub fn of(op: &Op, target: Target) -> Self {
+        let tokens = op.tokens();
+        match *op {
+            Op::Project(ref projection) => project::schedule(projection, target),
+            Op::Attend { heads, scale, .. } => attention::schedule(heads, tokens, scale, target),
+            Op::Finish { ref rows, epilogue, .. } => {
+                let ending = Ending { epilogue, rows: rows[0] };
+                Self::single(Launch::plain(Finish { ending, target }, ending.pairs(), tokens))
+            }
+            Op::Quantize { width, .. } => Self::single(quantize(width, tokens, target)),
+            Op::RmsNorm { width, epsilon, .. } => Self::single(rms_norm(width, tokens, epsilon, target)),
+            Op::Embed { matrix, .. } => {
+                Self::single(Launch::plain(Embed { matrix, target }, matrix.layout().groups(matrix.columns), tokens))
+            }
+            Op::Sample { vocabulary, sampling, .. } => Self::single(
+                Launch::new(Sample { vocabulary, greedy: sampling.temperature == 0.0, target }, tokens, tokens)
+                    .with(Setting::Real, sampling.temperature.to_bits())
+                    .with(Setting::TopK, sampling.top_k)
+                    .with(Setting::TopP, sampling.top_p.to_bits())
+                    .with(Setting::LogMinP, sampling.min_p.ln().max(f32::MIN).to_bits())
+                    .with(Setting::NoiseKey, sampling.key()),
+            ),
+            Op::Scan { .. } => Self::single(Launch::new(Scan { target }, SCAN_OUTPUTS, tokens)),
+        }
+    }
+
+    /// The schedule of an op that has only one kernel.
+    pub fn single(launch: Launch) -> Self {
+        let description = format!("{} on {} cubes", launch.program.name(), launch.cubes());
+        Self { launches: vec![launch], scratch_bytes: 0, description }
+    }
+
+    fn reserve(&mut self, bytes: usize) -> Scratch {
+        let offset = self.scratch_bytes.next_multiple_of(SCRATCH_ALIGNMENT);
+        self.scratch_bytes = offset + bytes;
+        Scratch { offset, bytes }
+    }
+}
+
+fn quantize(width: usize, tokens: usize, target: Target) -> Launch {
+    let program = Quantize { width, target };
+    Launch::plain(program, program.items(), tokens)
+}
+
+fn rms_norm(width: usize, tokens: usize, epsilon: f32, target: Target) -> Launch {
+    Launch::new(RmsNorm { width, target }, tokens, tokens).with(Setting::Real, epsilon.to_bits())
+}
