@@ -1,0 +1,129 @@
+"""Writes a GGUF file with a real model's shapes, random weights and no tokenizer. It serves only for timing."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUFWriter
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+
+class Model(NamedTuple):
+    architecture: str
+    layers: int
+    hidden: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+
+
+class Tensor(NamedTuple):
+    name: str
+    kind: Type
+    shape: tuple[int, ...]
+
+    def file_bytes(self) -> int:
+        block_weights, block_bytes = GGML_QUANT_SIZES[self.kind]
+        return int(np.prod(self.shape)) // block_weights * block_bytes
+
+
+class Mix(NamedTuple):
+    """The types of most matrices, of V and down in the layers that get more bits, and of the output."""
+
+    usual: Type
+    sensitive: Type
+    output: Type
+
+
+MODELS = {
+    "llama-1b": Model("llama", 16, 2048, 8192, 32, 8, 128_256),
+    "llama-8b": Model("llama", 32, 4096, 14_336, 32, 8, 128_256),
+    "qwen-7b": Model("qwen2", 28, 3584, 18_944, 28, 4, 152_064),
+}
+MIXES = {
+    "q4_0": Mix(Type.Q4_0, Type.Q4_0, Type.Q6_K),
+    "q4_k_m": Mix(Type.Q4_K, Type.Q6_K, Type.Q6_K),
+    "q8_0": Mix(Type.Q8_0, Type.Q8_0, Type.Q8_0),
+}
+WEIGHT_SIZE = 0.02
+# The typical size of what each f16 scale of a random block multiplies, by the scale's index among the block's f16s.
+CODE_SIZES = {Type.Q4_0: {0: 5}, Type.Q8_0: {0: 75}, Type.Q4_K: {0: 250, 1: 33}, Type.Q6_K: {104: 1400}}
+
+
+def gets_more_bits(layer: int, layers: int) -> bool:
+    """llama.cpp's rule for Q4_K_M: the first and last eighth of the layers, and every third one between."""
+    eighth = layers // 8
+    return not eighth <= layer < layers - eighth or (layer - eighth) % 3 == 2
+
+
+def tensors(model: Model, mix: Mix) -> Iterator[Tensor]:
+    hidden, kv_width = model.hidden, model.hidden // model.heads * model.kv_heads
+    yield Tensor("token_embd.weight", mix.usual, (model.vocabulary, hidden))
+    for layer in range(model.layers):
+        prefix = f"blk.{layer}"
+        sensitive = mix.sensitive if gets_more_bits(layer, model.layers) else mix.usual
+        yield Tensor(f"{prefix}.attn_norm.weight", Type.F32, (hidden,))
+        for name, kind, rows in ("q", mix.usual, hidden), ("k", mix.usual, kv_width), ("v", sensitive, kv_width):
+            yield Tensor(f"{prefix}.attn_{name}.weight", kind, (rows, hidden))
+            if model.architecture == "qwen2":
+                yield Tensor(f"{prefix}.attn_{name}.bias", Type.F32, (rows,))
+        yield Tensor(f"{prefix}.attn_output.weight", mix.usual, (hidden, hidden))
+        yield Tensor(f"{prefix}.ffn_norm.weight", Type.F32, (hidden,))
+        yield Tensor(f"{prefix}.ffn_gate.weight", mix.usual, (model.feed_forward, hidden))
+        yield Tensor(f"{prefix}.ffn_up.weight", mix.usual, (model.feed_forward, hidden))
+        yield Tensor(f"{prefix}.ffn_down.weight", sensitive, (hidden, model.feed_forward))
+    yield Tensor("output_norm.weight", Type.F32, (hidden,))
+    yield Tensor("output.weight", mix.output, (model.vocabulary, hidden))
+
+
+def random_data(tensor: Tensor, random: np.random.Generator) -> NDArray[Any]:
+    if tensor.kind == Type.F32:
+        return random.normal(0 if tensor.name.endswith("bias") else 1, 0.1, tensor.shape).astype(np.float32)
+    halves = random.integers(1 << 16, size=tensor.file_bytes() // 2, dtype=np.uint16).view(np.float16)
+    blocks = halves.reshape(-1, GGML_QUANT_SIZES[tensor.kind][1] // 2)
+    # Random signs cancel the mean of the codes, which would otherwise grow from layer to layer.
+    signs = random.choice([-1.0, 1.0], len(blocks))
+    for index, code_size in CODE_SIZES[tensor.kind].items():
+        blocks[:, index] = signs * WEIGHT_SIZE / code_size
+    return blocks
+
+
+def write(path: Path, model: Model, mix: Mix) -> None:
+    writer = GGUFWriter(path, model.architecture)
+    writer.add_tokenizer_model("no_vocab")
+    writer.add_vocab_size(model.vocabulary)
+    writer.add_context_length(1 << 17)
+    writer.add_block_count(model.layers)
+    writer.add_embedding_length(model.hidden)
+    writer.add_feed_forward_length(model.feed_forward)
+    writer.add_head_count(model.heads)
+    writer.add_head_count_kv(model.kv_heads)
+    writer.add_rope_dimension_count(model.hidden // model.heads)
+    writer.add_rope_freq_base(500_000.0)
+    writer.add_layer_norm_rms_eps(1e-5)
+    for tensor in tensors(model, mix):
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.file_bytes(), tensor.kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    random = np.random.default_rng(0)
+    for tensor in tensors(model, mix):
+        writer.write_tensor_data(random_data(tensor, random))
+    writer.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("mix", choices=MIXES)
+    parser.add_argument("path", type=Path)
+    args = parser.parse_args()
+    write(args.path, MODELS[args.model], MIXES[args.mix])
+
+
+if __name__ == "__main__":
+    main()
