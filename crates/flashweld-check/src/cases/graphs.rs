@@ -85,6 +85,13 @@ impl Step {
     }
 }
 
+/// What is left after the last step.
+struct Decoded {
+    id: u32,
+    logits: Vec<f32>,
+    keys: Vec<f16>,
+}
+
 /// Decodes once while waiting after every launch, where nothing can race, and then by replaying without a wait.
 fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
     let Qkv { weights: qkv_shapes, epilogue, .. } = *step.qkv.descriptor();
@@ -103,7 +110,7 @@ fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
     let pool_len = STEPS.div_ceil(PAGE_TOKENS) * epilogue.heads.page_elements();
     let mut workspace = rig.workspace(step.workspace_bytes())?;
 
-    let mut decode = |replayed: bool| -> Result<(Vec<u32>, Vec<f32>, Vec<f16>), Failure> {
+    let mut decode = |replayed: bool| -> Result<Decoded, Failure> {
         let (mut id, mut position) = (rig.upload(&[3u32])?, rig.upload(&[0u32])?);
         let [mut hidden, mut queries, mut attended] = [rig.output(HIDDEN)?, rig.output(HIDDEN)?, rig.output(HIDDEN)?];
         let (mut gated, mut logits) = (rig.output(FEED_FORWARD)?, rig.output(VOCABULARY)?);
@@ -140,20 +147,20 @@ fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
         }
         let mut last_id = Readback::new(&device, 1)?;
         last_id.request(stream, id.view())?;
-        let last_id = last_id.collect()?.to_vec();
+        let id = last_id.collect()?[0];
         rig.expect("position", &position, &[Approx::exact(STEPS as u32)])?;
-        Ok((last_id, rig.download("logits", &logits)?, rig.download("keys", &keys)?))
+        Ok(Decoded { id, logits: rig.download("logits", &logits)?, keys: rig.download("keys", &keys)? })
     };
 
-    let (id, logits, keys) = decode(false)?;
-    if id[0] as usize >= VOCABULARY || !logits.iter().all(|logit| logit.is_finite()) {
-        return Err(Failure::Mismatch(format!("the last step drew {} from logits such as {:?}", id[0], &logits[..4])));
+    let Decoded { id, logits, keys } = decode(false)?;
+    if id as usize >= VOCABULARY || !logits.iter().all(|logit| logit.is_finite()) {
+        return Err(Failure::Mismatch(format!("the last step drew {id} from logits such as {:?}", &logits[..4])));
     }
     for _ in 0..REPLAYED_DECODES {
         let replayed = decode(true)?;
-        same_bits("cached key", &replayed.2, &keys)?;
-        same_bits("last logit", &replayed.1, &logits)?;
-        same_bits("last token", &replayed.0, &id)?;
+        same_bits("cached key", &replayed.keys, &keys)?;
+        same_bits("last logit", &replayed.logits, &logits)?;
+        same_bits("last token", &[replayed.id], &[id])?;
     }
     Ok(())
 }

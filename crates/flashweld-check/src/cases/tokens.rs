@@ -29,6 +29,7 @@ pub(super) fn cases() -> Vec<Case> {
         (4 * ROW_KINDS, 1001, sampling(5.0, 5, 1.0, 0.0), 16),
         (4 * ROW_KINDS, 37, sampling(2.0, 100, 0.6, 0.0), 16),
         (4 * ROW_KINDS, 300, sampling(1.5, 0, 1.0, 0.4), 16),
+        (ROW_KINDS, 32_001, sampling(1.0, 0, 0.5, 0.0), 16),
         (ROW_KINDS, 128_256, sampling(0.7, 40, 0.9, 0.05), 8),
     ];
     cases.extend(samplers.map(|(tokens, vocabulary, sampling, runs)| {
@@ -153,10 +154,9 @@ fn check_scan(rig: &mut Rig, plan: &Plan<Scan>) -> Result<(), Failure> {
     let mut words = vec![0u32; plan.descriptor().words];
     rig.random.fill(&mut words);
     // Equal poison in an even number of outputs would cancel.
-    let (input, mut output) = (
-        rig.upload(&words)?,
-        rig.upload(&words[..Scan::OUTPUTS].iter().map(|word| word.wrapping_mul(3)).collect::<Vec<_>>())?,
-    );
+    let mut poison = vec![0u32; Scan::OUTPUTS];
+    rig.random.fill(&mut poison);
+    let (input, mut output) = (rig.upload(&words)?, rig.upload(&poison)?);
     plan.run(&rig.stream, input.view(), output.view_mut())?;
     let [actual, expected] = [rig.download("output", &output)?, words].map(|words| words.iter().fold(0, |a, b| a ^ b));
     if actual != expected {
