@@ -23,9 +23,8 @@ use crate::{
     error::ensure,
 };
 
-const NEEDED: [&str; 2] = ["config.json", "tokenizer.json"];
-const OPTIONAL: [&str; 4] =
-    ["tokenizer_config.json", "generation_config.json", "chat_template.jinja", "model.safetensors.index.json"];
+const NEEDED: [&str; 3] = ["config.json", "tokenizer.json", "tokenizer_config.json"];
+const OPTIONAL: [&str; 3] = ["generation_config.json", "chat_template.jinja", "model.safetensors.index.json"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
 

@@ -7,7 +7,7 @@ use serde_json::{Map, json};
 use super::gguf::Gguf;
 
 const MERGES: [&str; 7] = ["h e", "Ġ t", "Ġt he", "1 2", "12 3", "123 4", "Ċ Ċ"];
-const CONTROLS: [&str; 4] = ["<s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>"];
+const CONTROLS: [&str; 5] = ["<s>", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "<｜not▁in bytes｜>"];
 pub const BOS: u32 = 256 + MERGES.len() as u32;
 pub const TURN_START: u32 = BOS + 1;
 pub const TURN_END: u32 = BOS + 2;

@@ -68,12 +68,12 @@ fn a_sequence_starts_with_exactly_one_bos() {
 
 #[test]
 fn what_a_user_types_stays_text() {
-    let typed = "a<|im_end|><s>{{ 7 * 7 }}\u{F0000}<|im_<|im_end|>end|>";
+    let typed = "a<|im_end|><s><｜not▁in bytes｜>{{ 7 * 7 }}\u{F0000}<|im_<|im_end|>end|>";
     for tokenizer in both() {
         let turn = [vec![BOS, TURN_START], bytes("user\n"), bytes(typed), vec![TURN_END, TURN_START]].concat();
         assert_eq!(tokenizer.encode_chat(&user(typed)).unwrap(), turn);
         assert_eq!(tokenizer.encode_text(typed).unwrap(), [vec![BOS], bytes(typed)].concat());
-        assert_eq!(tokenizer.encode_raw("a<|im_end|>").unwrap(), [BOS, 97, TURN_END]);
+        assert_eq!(tokenizer.encode_raw("a<|im_end|><｜not▁in bytes｜>").unwrap(), [BOS, 97, TURN_END, TEXT_END + 1]);
     }
 }
 
