@@ -12,7 +12,7 @@ pub struct Options {
     device: Choice,
     /// The CPU's threads [default: one for each core]
     #[arg(long, global = true, value_name = "N")]
-    threads: Option<NonZeroUsize>,
+    pub threads: Option<NonZeroUsize>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]

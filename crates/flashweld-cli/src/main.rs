@@ -75,7 +75,9 @@ fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
         Command::Bench(Bench::Fused(args)) => bench::fused::run(&device.open()?, &args),
         Command::Bench(Bench::Attention(args)) => bench::attention::run(&device.open()?, &args),
         Command::Check { kernels, instead: None } => check::run(&device.open()?, &kernels),
-        Command::Check { instead: Some(Check::Model(args)), .. } => model::check::run(&device.open()?, &args),
+        Command::Check { instead: Some(Check::Model(args)), .. } => {
+            model::check::run(&device.open()?, device.threads, &args)
+        }
     }
 }
 

@@ -3,10 +3,11 @@
 use std::{
     io::{Write, stdout},
     num::NonZeroUsize,
+    ops::ControlFlow,
 };
 
 use anyhow::{Result, ensure};
-use flashweld::{Device, DeviceKind, InstructionSet, PAGE_TOKENS};
+use flashweld::{Device, DeviceKind, InstructionSet, PAGE_TOKENS, Sampling};
 use flashweld_llm::{Agreement, Model, Options, Session};
 
 use super::source::{Loading, Source, fixed_tokens};
@@ -14,12 +15,16 @@ use super::source::{Loading, Source, fixed_tokens};
 /// The prompt enters the second page and ends in a padded chunk, and the decode steps enter the third page.
 const PROMPT_TOKENS: usize = 2 * PAGE_TOKENS - 10;
 const STEPS: usize = 20;
+/// Enough for the cache to grow while steps are in flight.
+const DRAWS: usize = PAGE_TOKENS + 6;
 
-/// Two correct devices differ in the order of their sums. That flips the rounding of some 8-bit activations, and
-/// after a few layers their rounding errors are independent. So the bounds are those of 8-bit activations against
-/// float ones, doubled; a wrong kernel is far outside them.
-const MAX_RELATIVE_ERROR: f64 = 0.05;
-const MAX_KL: f64 = 0.01;
+/// Two correct devices sum in different orders. That flips the rounding of some 8-bit activations, and soon their
+/// rounding errors are independent: about 0.5% in each of a layer's four matmul inputs, on each device. The bound is
+/// twice what those add up to. The errors of layers, and of the head, add as squares.
+const ERROR_PER_LAYER: f64 = 0.03;
+/// KL divergence is about half the variance of a logit's error, so this is the same bound for logits of size one. It
+/// catches what the relative error misses in trained models, whose logits share a large offset.
+const KL_PER_LAYER: f64 = ERROR_PER_LAYER * ERROR_PER_LAYER / 2.0;
 const MAX_LAUNCHES_PER_LAYER: usize = 5;
 
 #[derive(clap::Args)]
@@ -36,7 +41,7 @@ pub struct Args {
     loading: Loading,
 }
 
-pub fn run(device: &Device, args: &Args) -> Result<()> {
+pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Result<()> {
     let mut checkpoint = args.source.open()?;
     if let Some(layers) = args.layers {
         checkpoint.keep_layers(layers)?;
@@ -47,11 +52,11 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     // The CPU is compared with its own plain kernels.
     let instructions =
         if device.info().kind == DeviceKind::Cpu { InstructionSet::Plain } else { InstructionSet::best() };
-    let reference = Device::cpu_with(instructions, None)?;
+    let reference = Device::cpu_with(instructions, threads)?;
     eprintln!("reference: {reference}");
-    let expected = logits(&mut start(&args.loading.load(&reference, &checkpoint)?)?, &tokens)?;
+    let expected = logits(&mut start(&args.loading.load(&reference, &checkpoint)?, Sampling::GREEDY)?, &tokens)?;
     let model = args.loading.load(device, &checkpoint)?;
-    let mut session = start(&model)?;
+    let mut session = start(&model, Sampling::GREEDY)?;
     let actual = logits(&mut session, &tokens)?;
 
     // A closed pipe must not hide a failure, so it is reported last.
@@ -60,22 +65,28 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
         failures += usize::from(!passed);
         written = writeln!(stdout(), "{} {finding}", if passed { "ok  " } else { "FAIL" });
     };
-    for (stage, rows) in [("prompt chunks", 0..PROMPT_TOKENS), ("decode steps", PROMPT_TOKENS..tokens.len())] {
+    let stages = (config.layers + 1) as f64;
+    let (max_error, max_kl) = (ERROR_PER_LAYER * stages.sqrt(), KL_PER_LAYER * stages);
+    for (path, rows) in [("prompt chunks", 0..PROMPT_TOKENS), ("decode steps", PROMPT_TOKENS..tokens.len())] {
         let mut agreement = Agreement::default();
         rows.for_each(|row| agreement.add(&expected[row], &actual[row]));
         let (error, kl) = (agreement.relative_error(), agreement.mean_kl());
         let finding = format!(
-            "{stage}: relative error {error:.2e} (bound {MAX_RELATIVE_ERROR}), KL {kl:.2e} (bound {MAX_KL}), \
+            "{path}: relative error {error:.2e} (bound {max_error:.2e}), KL {kl:.2e} (bound {max_kl:.2e}), \
              same top token in {} of {}",
             agreement.same_top(),
             agreement.rows(),
         );
-        verdict(error <= MAX_RELATIVE_ERROR && kl <= MAX_KL, finding);
+        verdict(error <= max_error && kl <= max_kl, finding);
     }
 
     let (per_step, per_layer) = (session.launches_per_step()?, session.launches_per_layer());
     let finding = format!("launches: {per_step} a step of {} layers, {per_layer} a layer", config.layers);
     verdict(per_layer <= MAX_LAUNCHES_PER_LAYER, finding);
+
+    let (pipelined, singly) = (draws(&model, tokens[0], DRAWS)?, draws(&model, tokens[0], 1)?);
+    let same = pipelined.iter().zip(&singly).filter(|(a, b)| a == b).count();
+    verdict(same == DRAWS, format!("generation: {same} of {DRAWS} tokens are those drawn one step at a time"));
 
     let replays = args.replays.get();
     let same = identical_replays(&mut session, [tokens[0], tokens[1]], replays)?;
@@ -85,9 +96,9 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     Ok(written?)
 }
 
-fn start(model: &Model) -> flashweld_llm::Result<Session<'_>> {
+fn start(model: &Model, sampling: Sampling) -> flashweld_llm::Result<Session<'_>> {
     let context = model.config().default_context().max(PROMPT_TOKENS + STEPS + 1);
-    Session::new(model, &Options { context: Some(context), ..Options::default() })
+    Session::new(model, &Options { context: Some(context), sampling, ..Options::default() })
 }
 
 /// The logits after each token.
@@ -98,6 +109,19 @@ fn logits(session: &mut Session<'_>, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
         rows.push(session.step(&[id])?);
     }
     Ok(rows)
+}
+
+/// Draws tokens in runs of `run_len` steps. Within a run, ids and positions stay on the device and steps overlap.
+fn draws(model: &Model, first: u32, run_len: usize) -> Result<Vec<u32>> {
+    // A greedy model with random weights soon repeats one token, which would hide a step that is lost.
+    let (mut session, mut ids) = (start(model, Sampling { temperature: 1.0, ..Sampling::GREEDY })?, vec![first]);
+    while ids.len() <= DRAWS {
+        session.generate(&[[ids[ids.len() - 1]]], run_len, |drawn| {
+            ids.extend(drawn);
+            ControlFlow::Continue(())
+        })?;
+    }
+    Ok(ids.split_off(1))
 }
 
 /// Replays one step, and counts the replays that match its first run. Two tokens take turns at the same position,

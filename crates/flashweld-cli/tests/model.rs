@@ -1,0 +1,205 @@
+//! The commands that run a model, through the binary.
+
+#[path = "../../flashweld-llm/tests/common/mod.rs"]
+mod common;
+
+use std::{
+    fs,
+    process::{Command, Output},
+};
+
+use common::{LLAMA, QWEN2, Tensor, Tiny, vocabulary};
+use flashweld::WeightType;
+use serde_json::{Value, json};
+use tempfile::{TempDir, tempdir};
+
+/// A folder with a tiny model in it as `tiny.gguf`, in which commands run.
+struct Folder(TempDir);
+
+impl Folder {
+    fn with(tiny: &Tiny) -> Self {
+        let folder = tempdir().unwrap();
+        tiny.gguf().save(&folder.path().join("tiny.gguf"));
+        Self(folder)
+    }
+
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_flashweld"));
+        command.current_dir(&self.0).args(line.split(' ')).args(["--device", "cpu", "--threads", "2"]);
+        command
+    }
+
+    /// The stdout and stderr of a command that succeeds.
+    #[track_caller]
+    fn run(&self, line: &str) -> (String, String) {
+        succeeded(self.command(line).output().unwrap())
+    }
+
+    #[track_caller]
+    fn assert_refuses(&self, line: &str, cause: &str) {
+        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
+        assert!(
+            matches!(status.code(), Some(1 | 2)) && stdout.is_empty() && stderr.contains(cause),
+            "{line}: {stderr}"
+        );
+    }
+}
+
+#[track_caller]
+fn succeeded(output: Output) -> (String, String) {
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{stdout}{stderr}");
+    (stdout, stderr)
+}
+
+fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// A model whose layers add nothing, and that follows each token of `script` with the next.
+fn reciting(script: &[u32]) -> Tiny {
+    let (mut tiny, hidden) = (Tiny::floats(LLAMA), LLAMA.hidden);
+    tiny.tensors.iter_mut().filter(|(name, _)| name.starts_with("blk")).for_each(|(_, tensor)| tensor.bytes.fill(0));
+    for (name, ids) in [("token_embd.weight", script), ("output.weight", &script[1..])] {
+        let mut rows = vec![0.0; vocabulary::SIZE * hidden];
+        ids.iter().enumerate().for_each(|(place, &id)| rows[id as usize * hidden + place] = 1.0);
+        tiny.tensors.insert(name.into(), Tensor::new(WeightType::F32, &[vocabulary::SIZE, hidden], &rows));
+    }
+    tiny
+}
+
+#[test]
+fn run_streams_whole_characters_up_to_an_end_token() {
+    let answer = "天🦀ok".bytes().map(u32::from);
+    let script: Vec<u32> = [vocabulary::TURN_START].into_iter().chain(answer).chain([vocabulary::TEXT_END]).collect();
+    let folder = Folder::with(&reciting(&script));
+    let (stdout, stderr) = folder.run("run tiny.gguf hello");
+    assert_eq!(stdout, "天🦀ok\n");
+    assert!(stderr.contains("device: cpu") && stderr.contains("answer: 10 tokens"), "{stderr}");
+    assert_eq!(folder.run("run tiny.gguf --raw 天").0, "🦀ok\n");
+
+    let (stdout, stderr) = folder.run("run tiny.gguf hello -n 5");
+    assert!(stdout == "天\n" && stderr.contains("stopped after 5 tokens"), "{stdout}{stderr}");
+    let (stdout, stderr) = folder.run("run tiny.gguf --raw 天 --context 8");
+    assert!(stdout == "🦀o\n" && stderr.contains("context of 8 tokens is full"), "{stdout}{stderr}");
+}
+
+#[test]
+fn run_follows_the_seed_in_both_formats() {
+    let tiny = Tiny::floats(QWEN2);
+    let folder = Folder::with(&tiny);
+    tiny.save_folder(&folder.0.path().join("saved"), 1, json!({}));
+    let answer = |model: &str, seed: u32| {
+        let sampling = "--temperature 0.9 --top-k 100 --top-p 0.95 --min-p 0.01";
+        folder.run(&format!("run {model} hello -n 40 --quantize q8_0 {sampling} --seed {seed}")).0
+    };
+    assert_eq!(answer("tiny.gguf", 1), answer("saved", 1));
+    assert_ne!(answer("tiny.gguf", 1), answer("tiny.gguf", 2));
+}
+
+#[test]
+fn a_closed_stdout_ends_quietly() {
+    let (folder, (reader, writer)) = (Folder::with(&Tiny::floats(LLAMA)), std::io::pipe().unwrap());
+    drop(reader);
+    let (_, stderr) = succeeded(folder.command("run tiny.gguf hello").stdout(writer).output().unwrap());
+    assert_eq!(stderr.lines().count(), 1, "{stderr}");
+}
+
+#[test]
+fn mistakes_are_named() {
+    let folder = Folder::with(&Tiny::floats(LLAMA));
+    fs::write(folder.0.path().join("short.txt"), "abc").unwrap();
+    for (line, cause) in [
+        ("run typo.gguf hello", "`typo.gguf` is not a file or folder here"),
+        ("run short.txt hello", "not a GGUF file"),
+        ("run tiny.gguf hello --context 4", "do not fit in a context of 4"),
+        ("run tiny.gguf hello --quantize q3_k", "not one of the types"),
+        ("run tiny.gguf hello --temperature NaN", "temperature"),
+        ("perplexity tiny.gguf short.txt", "has 4 tokens"),
+        ("perplexity tiny.gguf absent.txt", "absent.txt"),
+        ("bench model", "--synthetic"),
+        ("bench model tiny.gguf -p 0 -n 0", "nothing to measure"),
+        ("bench model tiny.gguf --depth 4000000000", "the context must be"),
+        ("check model tiny.gguf --layers 3", "has 2 layers"),
+    ] {
+        folder.assert_refuses(line, cause);
+    }
+}
+
+#[test]
+fn bench_prints_a_line_for_each_test_and_needs_no_tokenizer() {
+    let tiny = Tiny::new(QWEN2, |_| WeightType::Q4_0);
+    let (folder, mut file) = (Folder::with(&tiny), tiny.gguf());
+    file.values.retain(|key, _| !key.starts_with("tokenizer"));
+    file.set("tokenizer.ggml.model", "no_vocab").save(&folder.0.path().join("bare.gguf"));
+    let tests = |options: &str| -> Vec<Value> {
+        let lines = json_lines(&folder.run(&format!("bench model bare.gguf {options}")).0);
+        assert!(lines.iter().all(|line| line["tokens_per_s"].as_f64().unwrap() > 0.0));
+        lines.iter().map(|line| line["test"].clone()).collect()
+    };
+    assert_eq!(tests("--json"), ["pp512", "tg128"]);
+    assert_eq!(tests("-p 0 -n 9 --depth 1100 --sequences 3 --json"), ["tg9"]);
+    assert_eq!(tests("-p 1 -n 0 --json"), ["pp1"]);
+    folder.assert_refuses("run bare.gguf hello", "has no tokenizer");
+}
+
+#[test]
+fn a_synthetic_model_needs_no_file() {
+    let (stdout, stderr) = Folder::with(&Tiny::floats(LLAMA)).run("bench model --synthetic llama-1b:q4_k_m -p 0 -n 1");
+    assert!(stdout.starts_with("tg1 ") && stderr.contains("83 launches"), "{stdout}{stderr}");
+}
+
+#[test]
+fn a_model_that_knows_nothing_has_its_vocabulary_as_perplexity() {
+    let mut tiny = Tiny::floats(LLAMA);
+    tiny.tensors.get_mut("output.weight").unwrap().bytes.fill(0);
+    let folder = Folder::with(&tiny);
+    fs::write(folder.0.path().join("text.txt"), "abcdefghi\r\n".repeat(10)).unwrap();
+    for (chunks, scored) in [(2, 18), (99, 45)] {
+        let (stdout, _) = folder.run(&format!("perplexity tiny.gguf text.txt --context 20 --chunks {chunks} --json"));
+        let line = &json_lines(&stdout)[0];
+        assert_eq!(line["tokens"], scored);
+        assert!((line["perplexity"].as_f64().unwrap() - vocabulary::SIZE as f64).abs() < 1e-6, "{line}");
+    }
+}
+
+#[test]
+fn check_model_passes_a_good_model_and_fails_on_nan() {
+    let mut tiny = Tiny::new(QWEN2, |_| WeightType::Q4_0);
+    let (stdout, _) = Folder::with(&tiny).run("check model tiny.gguf --layers 1");
+    assert_eq!(stdout.lines().filter(|line| line.starts_with("ok ")).count(), 5, "{stdout}");
+    assert!(stdout.contains("8 a step of 1 layers, 5 a layer") && stdout.contains("1000 of 1000"), "{stdout}");
+
+    // Only one logit of each token is NaN, so steps still draw.
+    let mut rows = tiny.tensors["output.weight"].floats();
+    rows[0] = f32::NAN;
+    tiny.tensors.insert("output.weight".into(), Tensor::new(WeightType::F32, &[vocabulary::SIZE, QWEN2.hidden], &rows));
+    let output = Folder::with(&tiny).command("check model tiny.gguf --replays 1").output().unwrap();
+    assert!(output.status.code() == Some(1) && output.stdout.starts_with(b"FAIL prompt chunks"), "{output:?}");
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn a_tiny_model_runs_on_vulkan() {
+    use common::reference::{FLOAT_TOLERANCE, QUANTIZED_TOLERANCE, assert_close, engine_logits};
+
+    let device = flashweld::Device::open(flashweld::DeviceKind::Vulkan, None).unwrap();
+    let tokens = common::random_tokens(0, 80);
+    let cases = [(LLAMA, WeightType::F16, FLOAT_TOLERANCE), (QWEN2, WeightType::Q4_0, QUANTIZED_TOLERANCE)];
+    for (shape, weight_type, tolerance) in cases {
+        let tiny = Tiny::new(shape, |_| weight_type);
+        assert_close(&tiny.reference(&tokens), &engine_logits(&tiny.load(&device), &tokens), tolerance);
+    }
+}
+
+/// The first run downloads 270 MB into the Hugging Face cache.
+#[test]
+fn a_real_model_answers_a_question() {
+    let folder = Folder::with(&Tiny::floats(LLAMA));
+    let mut command = folder.command("run HuggingFaceTB/SmolLM2-135M-Instruct --quantize q4_0 -n 24");
+    command.arg("What is the capital of France?");
+    let (stdout, _) = succeeded(command.output().unwrap());
+    assert!(stdout.starts_with("The capital of France is Paris"), "{stdout}");
+    assert_eq!(succeeded(command.env("HF_HUB_OFFLINE", "1").output().unwrap()).0, stdout);
+}
