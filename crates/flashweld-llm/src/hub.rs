@@ -26,7 +26,7 @@ use crate::{
 const NEEDED: [&str; 3] = ["config.json", "tokenizer.json", "tokenizer_config.json"];
 const OPTIONAL: [&str; 3] = ["generation_config.json", "chat_template.jinja", "model.safetensors.index.json"];
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
-const RESPONSE_TIMEOUT: Duration = Duration::from_secs(300);
+const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Where models come from, and where they are kept.
 #[derive(Clone)]
@@ -113,7 +113,7 @@ fn agent() -> Agent {
         .user_agent(concat!("flashweld/", env!("CARGO_PKG_VERSION")))
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
         .timeout_connect(Some(CONNECT_TIMEOUT))
-        .timeout_recv_response(Some(RESPONSE_TIMEOUT))
+        .timeout_per_read(Some(SILENCE_TIMEOUT))
         .build()
         .into()
 }

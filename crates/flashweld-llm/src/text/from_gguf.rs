@@ -22,7 +22,8 @@ struct Family {
 
 impl Family {
     fn named(name: &str) -> Option<Self> {
-        let bytes = |split_as_gpt2: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": split_as_gpt2 });
+        // With `use_regex` it first splits the text as GPT-2 does.
+        let bytes = |split: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "use_regex": split });
         let both = |first: Value, second: Value| json!({ "type": "Sequence", "pretokenizers": [first, second] });
         let words = |number: &str| {
             let pattern = [
