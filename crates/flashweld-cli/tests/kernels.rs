@@ -44,6 +44,8 @@ fn bad_requests_fail_with_their_cause() {
         ("check --filter nonesuch", "no case's name contains `nonesuch`"),
         ("bench matmul --type q4_k --columns 576", "Q4_K needs a multiple of 256 columns, not 576"),
         ("bench matmul --type q3_k", "`q3_k` is not one of"),
+        ("bench matmul --tokens 1,200000", "200000 is not in 1..=8192"),
+        ("bench attention --length 4000000000", "and the limit is"),
         ("bench fused --heads 7 --kv-heads 2", "7 query heads do not divide among 2 KV heads"),
         ("bench attention --head-dim 12", "a multiple of 8, not 12"),
     ] {

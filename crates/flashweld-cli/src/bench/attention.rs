@@ -36,6 +36,8 @@ pub struct Args {
 pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
     let heads = Heads { query: args.heads, kv: args.kv_heads, dim: args.head_dim };
     let plans = plan_all(&args.sequences, |&tokens| DecodeAttention::new(heads, tokens).plan(device))?;
+    let longest = args.length.iter().copied().fold(0, u32::max) as usize;
+    plans.iter().try_for_each(|plan| require_size(cache_bytes(plan.descriptor(), longest)))?;
     let (meter, mut rig) = (Meter::new(device, args.json)?, Rig::aligned(device, 0)?);
     for plan in &plans {
         for &length in &args.length {
@@ -45,19 +47,22 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
     Ok(())
 }
 
+fn cache_bytes(attention: &DecodeAttention, length: usize) -> usize {
+    (2 * attention.heads.widths()[1] * size_of::<f16>() * attention.tokens).saturating_mul(length)
+}
+
 fn measure(meter: &Meter, rig: &mut Rig, plan: &Plan<DecodeAttention>, length: usize) -> anyhow::Result<()> {
     let DecodeAttention { tokens, heads, scale } = *plan.descriptor();
-    let (Heads { query, kv, dim }, [query_width, kv_width, _]) = (heads, heads.widths());
+    let (Heads { query, kv, dim }, query_width) = (heads, heads.widths()[0]);
     let work = Work {
         label: format!("attention {query}/{kv} × {dim}, {length} keys, n={tokens}"),
         fields: json!({
             "op": "attention", "heads": query, "kv_heads": kv, "head_dim": dim, "length": length, "sequences": tokens,
             "kernel": plan.explain(),
         }),
-        bytes: (2 * kv_width * size_of::<f16>() * tokens).saturating_mul(length),
+        bytes: cache_bytes(plan.descriptor(), length),
         operations: (4 * query_width * tokens).saturating_mul(length),
     };
-    require_size(work.bytes)?;
     let cache = HostCache::random(heads, &vec![length; tokens], &mut rig.random);
     let queries = rig.random.bells(tokens * query_width);
     let expected = cache.attend(&queries, scale, (tokens * query / CHECKED_HEADS) | 1);

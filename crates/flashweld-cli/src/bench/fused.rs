@@ -74,6 +74,8 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
     };
     let (qkv, gate_up) = rayon::join(|| plan_all(&runs, plan_qkv), || plan_all(&runs, plan_gate_up));
     let (qkv, gate_up) = (qkv?, gate_up?);
+    qkv.iter().try_for_each(|plans| require_size(file_bytes(&plans.fused.descriptor().weights)))?;
+    gate_up.iter().try_for_each(|plans| require_size(file_bytes(&plans.fused.descriptor().weights)))?;
 
     let (meter, mut rig) = (Meter::new(device, json)?, Rig::aligned(device, 0)?);
     for (qkv, gate_up) in qkv.chunks(tokens.len()).zip(gate_up.chunks(tokens.len())) {
@@ -86,7 +88,6 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
 /// Times plans that differ only in their tokens.
 fn measure_qkv(meter: &Meter, rig: &mut Rig, all_plans: &[Plans<Qkv, RopeCache>]) -> anyhow::Result<()> {
     let Qkv { weights: shapes, epilogue, .. } = *all_plans[0].fused.descriptor();
-    require_size(file_bytes(&shapes))?;
     let (device, matrices) = (rig.device().clone(), shapes.map(|shape| HostMatrix::random(shape, &mut rig.random)));
     let pack = |_| QkvWeights::new(&device, matrices.each_ref().map(HostMatrix::matrix), &epilogue);
     let copies = rotated(file_bytes(&shapes), pack)?;
@@ -124,7 +125,6 @@ fn measure_qkv(meter: &Meter, rig: &mut Rig, all_plans: &[Plans<Qkv, RopeCache>]
 /// Times plans that differ only in their tokens.
 fn measure_gate_up(meter: &Meter, rig: &mut Rig, all_plans: &[Plans<GateUp, Gate>]) -> anyhow::Result<()> {
     let GateUp { weights: shapes, activation, .. } = *all_plans[0].fused.descriptor();
-    require_size(file_bytes(&shapes))?;
     let matrices = shapes.map(|shape| HostMatrix::random(shape, &mut rig.random));
     let copies = separate_copies(rig.device(), &matrices)?;
 

@@ -56,11 +56,11 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
             naive: (!no_baselines).then(naive).transpose()?,
         })
     })?;
+    descriptors.iter().try_for_each(|descriptor| require_size(descriptor.weights.file_bytes()))?;
 
     let (meter, mut rig) = (Meter::new(device, json)?, Rig::aligned(device, 0)?);
     for same_matrix in plans.chunks(tokens.len()) {
         let shape = same_matrix[0].fused.descriptor().weights;
-        require_size(shape.file_bytes())?;
         let matrix = HostMatrix::random(shape, &mut rig.random);
         let copies = rotated(shape.file_bytes(), |_| matrix.upload(device))?;
         for plans in same_matrix {

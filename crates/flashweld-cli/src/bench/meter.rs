@@ -6,6 +6,7 @@ use std::{
 };
 
 use anyhow::ensure;
+use clap::builder::RangedU64ValueParser;
 use flashweld::{Buffer, Device, Graph, MatmulKernel, Scan, Stream};
 use flashweld_check::data::Random;
 use rayon::prelude::*;
@@ -15,6 +16,8 @@ use serde_json::{Value, json};
 const ROTATED_BYTES: usize = 500_000_000;
 /// Twice the largest matrix of a 405B model in f32.
 const MAX_OPERAND_BYTES: usize = 1 << 34;
+/// The reference holds several copies of the activations in f64.
+const MAX_TOKENS: u64 = 8192;
 /// The most calls in a graph, and so the most copies of an operand.
 const MAX_CALLS: usize = 8192;
 /// A graph runs at least this long, which hides its launch.
@@ -31,6 +34,7 @@ const CHECKED_ROWS: usize = 128;
 pub struct ProjectionOptions {
     /// The tokens multiplied at once.
     #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_TOKENS))]
     pub tokens: Vec<usize>,
     /// The kernel to time.
     #[arg(long, value_enum, default_value_t = Kernel::Auto)]
