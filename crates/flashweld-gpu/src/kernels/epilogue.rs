@@ -202,11 +202,22 @@ impl Pair {
     }
 }
 
-/// Of an angle in 2⁻³² turns. Read as signed it is within ±π, where the hardware's functions are accurate.
-#[cube(fast_math = FastMath::all())]
+/// Of an angle in 2⁻³² turns. Shaders' own functions promise only 11 bits, and CUDA's carry a slow path for large
+/// angles, so this takes the nearest quarter turn away exactly, and sums Taylor series on the rest.
+#[cube]
 fn sine_and_cosine(turns: u32) -> (f32, f32) {
-    let angle = f32::cast_from(i32::reinterpret(turns)) * comptime![std::f32::consts::TAU / 4_294_967_296.0];
-    (angle.sin(), angle.cos())
+    let quarter = (turns + 0x2000_0000u32) >> 30;
+    let x = f32::cast_from(i32::reinterpret(turns - (quarter << 30))) * comptime![std::f32::consts::TAU / 4_294_967_296.0];
+    let mut sine = 1.0f32;
+    let mut cosine = 1.0f32;
+    #[unroll]
+    for step in 0..4usize {
+        let n = comptime![(8 - 2 * step) as f32];
+        sine = fma(x * x * comptime![-1.0 / (n * (n + 1.0))], sine, 1.0f32);
+        cosine = fma(x * x * comptime![-1.0 / (n * (n - 1.0))], cosine, 1.0f32);
+    }
+    let sign = select(quarter >= 2, -1.0f32, 1.0f32);
+    (sign * select(quarter % 2 == 0, x * sine, cosine), sign * select(quarter % 2 == 0, cosine, -x * sine))
 }
 
 #[cube]

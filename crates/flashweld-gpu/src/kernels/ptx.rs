@@ -6,6 +6,12 @@ use cubecl::prelude::*;
 use super::{F4, U2, U4};
 use crate::Target;
 
+/// The value that a variable holds. `gpu_asm!` would otherwise pass a mutable variable's address.
+#[cube]
+fn now<T: CubePrimitive>(variable: T) -> T {
+    intrinsic!(|scope| variable.read_value(scope).into())
+}
+
 /// Lets the next kernel start once every cube has called this or ended.
 #[cube]
 pub fn launch_next(#[comptime] target: Target) {
@@ -52,7 +58,7 @@ pub fn global_address<T: CubePrimitive>(buffer: &[T], index: usize) -> u64 {
     let pointer = buffer[index..index + 1].as_ptr();
     let address: u64;
     gpu_asm!("mov.u64 {a}, {p};", a = out(_) address, p = in(_) pointer, options(pure, nomem));
-    address
+    now::<u64>(address)
 }
 
 #[cube]
@@ -66,6 +72,7 @@ pub fn shared_address<T: CubePrimitive>(buffer: &[T]) -> u32 {
 /// Makes an 8-byte barrier that one arrival completes. [`publish_barriers`] must follow.
 #[cube]
 pub fn barrier_init(barrier: u32) {
+    let barrier = now::<u32>(barrier);
     gpu_asm!("mbarrier.init.shared::cta.b64 [{}], 1;", in(_) barrier);
 }
 
@@ -78,6 +85,8 @@ pub fn publish_barriers() {
 /// Whether the barrier has finished its phase of this parity. It waits a short while before it says no.
 #[cube]
 fn barrier_passed(barrier: u32, parity: u32) -> bool {
+    let barrier = now::<u32>(barrier);
+    let parity = now::<u32>(parity);
     let passed: u32;
     gpu_asm!(
         "{{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [{b}], {parity}; selp.u32 {passed}, 1, 0, p; }}",
@@ -111,6 +120,11 @@ pub fn streaming_policy() -> u64 {
 /// Starts a copy to shared memory, which completes the barrier's phase. All sizes are multiples of 16 bytes.
 #[cube]
 pub fn bulk_copy(to: u32, from: u64, bytes: u32, barrier: u32, policy: u64) {
+    let barrier = now::<u32>(barrier);
+    let bytes = now::<u32>(bytes);
+    let to = now::<u32>(to);
+    let from = now::<u64>(from);
+    let policy = now::<u64>(policy);
     gpu_asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(_) barrier, in(_) bytes);
     gpu_asm!(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{}], [{}], {}, [{}], {};",
@@ -125,6 +139,9 @@ pub fn bulk_copy(to: u32, from: u64, bytes: u32, barrier: u32, policy: u64) {
 /// Starts to bring a range into L2.
 #[cube]
 pub fn bulk_prefetch(from: u64, bytes: u32, policy: u64) {
+    let from = now::<u64>(from);
+    let bytes = now::<u32>(bytes);
+    let policy = now::<u64>(policy);
     gpu_asm!("cp.async.bulk.prefetch.L2.global.L2::cache_hint [{}], {}, {};", in(_) from, in(_) bytes, in(_) policy);
 }
 
@@ -132,6 +149,7 @@ pub fn bulk_prefetch(from: u64, bytes: u32, policy: u64) {
 /// acquires what cubes that counted earlier wrote. It sets the counter to zero instead if it was `last`.
 #[cube]
 pub fn count_arrival(counters: &[u32], index: usize, last: u32) -> u32 {
+    let last = now::<u32>(last);
     let address = global_address::<u32>(counters, index);
     let old: u32;
     gpu_asm!(
@@ -150,6 +168,9 @@ pub fn count_arrival(counters: &[u32], index: usize, last: u32) -> u32 {
 /// row. `c` is rows `g` and `g + 8`, each at columns `2t` and `2t + 1`.
 #[cube]
 pub fn mma_f16(a: U4, b: U2, c: F4) -> F4 {
+    let a = now::<U4>(a);
+    let b = now::<U2>(b);
+    let c = now::<F4>(c);
     let d: F4;
     gpu_asm!(
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {d}, {a}, {b}, {c};",
@@ -165,6 +186,7 @@ pub fn mma_f16(a: U4, b: U2, c: F4) -> F4 {
 /// Transposes an 8 × 8 matrix of 16-bit elements, of which lane `4 * g + t` holds row `g` at columns `2t`, `2t + 1`.
 #[cube]
 pub fn transpose_8x8(pair: u32) -> u32 {
+    let pair = now::<u32>(pair);
     let moved: u32;
     gpu_asm!("movmatrix.sync.aligned.m8n8.trans.b16 {to}, {from};", to = out(_) moved, from = in(_) pair, options(nomem));
     moved
@@ -173,6 +195,9 @@ pub fn transpose_8x8(pair: u32) -> u32 {
 /// Picks four of the eight bytes of `low` and `high`, one by each nibble of `selector`.
 #[cube]
 pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
+    let low = now::<u32>(low);
+    let high = now::<u32>(high);
+    let selector = now::<u32>(selector);
     let picked: u32;
     gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) picked, in(_) low, in(_) high, in(_) selector, options(pure, nomem));
     picked

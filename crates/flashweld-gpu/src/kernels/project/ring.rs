@@ -67,8 +67,11 @@ impl Ring {
 
     /// Fills every stage.
     pub fn start(&mut self, #[comptime] config: Project) {
-        if unit() % TEAM < config.stages {
-            ptx::barrier_init(self.barriers + (unit() % TEAM * BARRIER_BYTES) as u32);
+        if unit() % TEAM == 0 {
+            #[unroll]
+            for stage in 0..config.stages {
+                ptx::barrier_init(self.barriers + comptime![(stage * BARRIER_BYTES) as u32]);
+            }
             ptx::publish_barriers();
         }
         sync_plane();
