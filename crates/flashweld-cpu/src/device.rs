@@ -123,7 +123,11 @@ fn routine(call: &Call) -> &dyn Routine {
 impl Queue for CpuQueue {
     unsafe fn run(&self, calls: &[Call]) -> Result<()> {
         let mut pool = self.lock();
-        for call in calls {
+        for (index, call) in calls.iter().enumerate() {
+            let upcoming = &calls[index + 1..];
+            // Attention lies between two projections, and has no weights of its own.
+            pool.forecast =
+                upcoming.iter().take(2).find_map(|next| routine(next).forecast(&next.operands)).unwrap_or_default();
             // SAFETY: the operands meet the contract of `Queue`, and the lock keeps other queues from them.
             unsafe { routine(call).run(&call.operands, &mut pool) };
         }

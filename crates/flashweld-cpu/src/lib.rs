@@ -2,6 +2,7 @@
 
 mod device;
 mod kernels;
+mod lookahead;
 mod memory;
 mod pool;
 mod simd;

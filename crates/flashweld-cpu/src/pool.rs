@@ -16,44 +16,64 @@ use std::{
     time::{Duration, Instant},
 };
 
-/// A thread that would touch fewer bytes than this costs more to start than it saves.
-const MIN_SHARE_BYTES: usize = 16 << 10;
+use crate::{
+    lookahead::{Forecast, Lookahead},
+    simd::prefetch_range,
+};
+
+/// Fewer bytes of work than this cost more to hand to another thread than to do.
+const MIN_SHARE_BYTES: usize = 32 << 10;
+/// The most of a step's shared input that a thread asks for at once.
+const MAX_INPUT_BYTES: usize = 4 << 10;
 /// How long a waiting thread spins, and until when it then yields before it sleeps.
 const SPIN: Duration = Duration::from_micros(20);
 const YIELD: Duration = Duration::from_millis(1);
 /// How long the caller sleeps at a time while it waits for a thread that is not running.
 const NAP: Duration = Duration::from_micros(50);
 
-type Job<'a> = &'a (dyn Fn(&mut Items<'_>) + Sync);
-
 /// The threads of a device, the caller being the first.
 pub(crate) struct Pool {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
+    /// The items that workers had finished when the last step ended.
+    finished: usize,
+    /// What threads fetch while they wait.
+    pub forecast: Forecast,
+    lookahead: Lookahead,
 }
 
 struct Shared {
     seats: Box<[Seat]>,
-    step: Step,
+    /// The items that workers have ever finished, with wrapping.
+    finished: Apart<AtomicUsize>,
     closed: AtomicBool,
 }
 
-/// One thread's state. Like [`Step`] it fills the pair of cache lines that processors fetch together.
+/// Fills the pair of cache lines that processors fetch together.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+/// All that a thread needs to start on a step, in one cache line.
 #[derive(Default)]
 #[repr(align(128))]
 struct Seat {
     /// The items that nobody has started, as [`encode`] packs them.
     share: AtomicU64,
+    /// Points to a [`Step`], which lives while any of its items is unfinished.
+    step: AtomicPtr<()>,
+    /// The address and length of the job and of its input. The caller has just written both, and to discover them
+    /// pointer by pointer would take a trip to its cache for each.
+    fresh: [[AtomicUsize; 2]; 2],
     asleep: AtomicBool,
 }
 
-#[derive(Default)]
-#[repr(align(128))]
-struct Step {
-    /// Points to a [`Job`], which lives while `unfinished` is not zero.
-    job: AtomicPtr<()>,
-    threads: AtomicUsize,
-    unfinished: AtomicUsize,
+struct Step<'a> {
+    job: &'a (dyn Fn(&mut Items<'_>) + Sync),
+    threads: usize,
+    /// The fewest items that are worth taking at once.
+    grain: usize,
+    forecast: Forecast,
 }
 
 /// The items that fall to one thread, mostly in ascending runs.
@@ -62,6 +82,7 @@ pub(crate) struct Items<'a> {
     held: Range<usize>,
     seats: &'a [Seat],
     own: usize,
+    grain: usize,
     taken: usize,
 }
 
@@ -73,25 +94,35 @@ fn decode(share: u64) -> Range<usize> {
     (share >> 32) as usize..share as u32 as usize
 }
 
+/// The items that thread `own` of `threads` starts with.
+fn share_of(own: usize, threads: usize, items: usize) -> Range<usize> {
+    let bound = |seat: usize| (items as u64 * seat.min(threads) as u64 / threads as u64) as usize;
+    bound(own)..bound(own + 1)
+}
+
 impl Seat {
     fn has_items(&self) -> bool {
         !decode(self.share.load(Relaxed)).is_empty()
     }
 
-    /// Shrinks a share that is not empty to what `keep` returns, and gives what it was.
-    fn shrink(&self, keep: impl Fn(Range<usize>) -> Range<usize>) -> Option<Range<usize>> {
-        let update = |share| Some(decode(share)).filter(|items| !items.is_empty()).map(&keep).map(encode);
-        self.share.fetch_update(Acquire, Relaxed, update).ok().map(decode)
+    /// Cuts a share that is not empty into the part that is taken, which it returns, and the part that stays.
+    fn take(&self, cut: impl Fn(Range<usize>) -> [Range<usize>; 2]) -> Option<Range<usize>> {
+        let parts = |share| Some(decode(share)).filter(|items| !items.is_empty()).map(&cut);
+        let before = self.share.fetch_update(Acquire, Relaxed, |share| parts(share).map(|[_, rest]| encode(rest)));
+        parts(before.ok()?).map(|[taken, _]| taken)
     }
+}
 
-    fn take_first(&self) -> Option<usize> {
-        self.shrink(|items| items.start + 1..items.end).map(|items| items.start)
-    }
+/// A quarter of `items` from the front, and the rest. Neither is less than a grain, unless the rest is empty.
+fn cut_front(items: Range<usize>, grain: usize) -> [Range<usize>; 2] {
+    let middle = if items.len() < 2 * grain { items.end } else { items.start + grain.max(items.len() / 4) };
+    [items.start..middle, middle..items.end]
+}
 
-    fn take_back_half(&self) -> Option<Range<usize>> {
-        self.shrink(|items| items.start..items.start.midpoint(items.end))
-            .map(|items| items.start.midpoint(items.end)..items.end)
-    }
+/// Half of `items` from the back, and the rest. Neither is less than a grain, unless the rest is empty.
+fn cut_back(items: Range<usize>, grain: usize) -> [Range<usize>; 2] {
+    let middle = if items.len() < 2 * grain { items.start } else { items.start.midpoint(items.end) };
+    [middle..items.end, items.start..middle]
 }
 
 impl Iterator for Items<'_> {
@@ -99,30 +130,40 @@ impl Iterator for Items<'_> {
 
     #[inline]
     fn next(&mut self) -> Option<usize> {
-        let item = self.held.next().or_else(|| self.seats.get(self.own)?.take_first().or_else(|| self.steal()))?;
+        if self.held.is_empty() {
+            self.held = self.take_more()?;
+        }
         self.taken += 1;
-        Some(item)
+        self.held.next()
     }
 }
 
 impl Items<'_> {
-    fn steal(&self) -> Option<usize> {
-        let (before, after) = self.seats.split_at(self.own);
-        let stolen = after[1..].iter().chain(before).find_map(Seat::take_back_half)?;
-        after[0].share.store(encode(stolen.start + 1..stolen.end), Release);
-        Some(stolen.start)
+    fn take_more(&self) -> Option<Range<usize>> {
+        let (before, from_own) = self.seats.split_at(self.own);
+        let (own, after) = from_own.split_first()?;
+        own.take(|items| cut_front(items, self.grain)).or_else(|| {
+            let stolen = after.iter().chain(before).find_map(|seat| seat.take(|items| cut_back(items, self.grain)))?;
+            let [taken, rest] = cut_front(stolen, self.grain);
+            own.share.store(encode(rest), Release);
+            Some(taken)
+        })
     }
 }
 
 impl Pool {
     pub fn new(threads: usize) -> io::Result<Self> {
         let seats = (0..threads).map(|_| Seat::default()).collect();
-        let shared = Arc::new(Shared { seats, step: Step::default(), closed: AtomicBool::new(false) });
-        let mut pool = Self { shared, workers: Vec::with_capacity(threads - 1) };
+        let mut pool = Self {
+            shared: Arc::new(Shared { seats, finished: Apart::default(), closed: AtomicBool::new(false) }),
+            workers: Vec::with_capacity(threads - 1),
+            finished: 0,
+            forecast: Forecast::default(),
+            lookahead: Lookahead::default(),
+        };
         for own in 1..threads {
-            let shared = pool.shared.clone();
-            pool.workers
-                .push(thread::Builder::new().name(format!("flashweld-{own}")).spawn(move || shared.serve(own))?);
+            let (shared, builder) = (pool.shared.clone(), thread::Builder::new().name(format!("flashweld-{own}")));
+            pool.workers.push(builder.spawn(move || shared.serve(own))?);
         }
         Ok(pool)
     }
@@ -130,33 +171,49 @@ impl Pool {
     /// Has `job` called on some threads, which get each of `0..items` once between them, and waits for them all.
     /// `item_bytes` is about how much memory an item touches. A job takes items until there are none.
     pub fn split(&mut self, items: usize, item_bytes: usize, job: impl Fn(&mut Items<'_>) + Sync) {
-        let worthwhile = items.saturating_mul(item_bytes) / MIN_SHARE_BYTES;
-        match self.shared.seats.len().min(items).min(worthwhile) {
-            0 | 1 => job(&mut Items { held: 0..items, seats: &[], own: 0, taken: 0 }),
-            threads => self.fork(items, threads, &job),
-        }
+        self.split_reading(&[], items, item_bytes, job);
     }
 
-    fn fork(&mut self, items: usize, threads: usize, job: Job<'_>) {
+    /// [`Pool::split`], for a job whose every thread starts by reading `input`.
+    pub fn split_reading(
+        &mut self,
+        input: &[u8],
+        items: usize,
+        item_bytes: usize,
+        job: impl Fn(&mut Items<'_>) + Sync,
+    ) {
+        let (threads, grain) = self.shared.threads_and_grain(items, item_bytes);
+        if threads == 1 {
+            return job(&mut Items { held: 0..items, seats: &[], own: 0, grain, taken: 0 });
+        }
+        let fresh = [
+            [ptr::from_ref(&job).addr(), size_of_val(&job)],
+            [input.as_ptr().addr(), input.len().min(MAX_INPUT_BYTES)],
+        ];
+        self.fork(&Step { job: &job, threads, grain, forecast: self.forecast }, items, fresh);
+    }
+
+    fn fork(&mut self, step: &Step<'_>, items: usize, fresh: [[usize; 2]; 2]) {
         assert!(u32::try_from(items).is_ok(), "a step has {items} items");
-        let Shared { seats, step, .. } = &*self.shared;
-        let bound = |seat: usize| (items as u64 * seat as u64 / threads as u64) as usize;
-        step.job.store(ptr::from_ref(&job).cast_mut().cast(), Relaxed);
-        step.threads.store(threads, Relaxed);
-        step.unfinished.store(items, Relaxed);
-        seats[0].share.store(encode(1..bound(1)), Release);
-        for (own, seat) in seats.iter().enumerate().take(threads).skip(1) {
-            seat.share.store(encode(bound(own)..bound(own + 1)), Release);
+        let Shared { seats, finished, .. } = &*self.shared;
+        let [first, rest] = cut_front(share_of(0, step.threads, items), step.grain);
+        seats[0].share.store(encode(rest), Release);
+        for (own, seat) in seats.iter().enumerate().take(step.threads).skip(1) {
+            seat.fresh.as_flattened().iter().zip(fresh.as_flattened()).for_each(|(to, &from)| to.store(from, Relaxed));
+            seat.step.store(ptr::from_ref(step).cast_mut().cast(), Relaxed);
+            seat.share.store(encode(share_of(own, step.threads, items)), Release);
         }
         // With the fence in `serve`: either a worker sees its share, or this sees that it sleeps.
         fence(SeqCst);
-        for (seat, worker) in seats[1..threads].iter().zip(&self.workers) {
+        for (seat, worker) in seats[1..step.threads].iter().zip(&self.workers) {
             if seat.asleep.load(Relaxed) {
                 worker.thread().unpark();
             }
         }
-        self.shared.work(0, 0);
-        wait_until(|| step.unfinished.load(Acquire) == 0, || thread::sleep(NAP));
+        let taken = self.shared.work(step, 0, first, &mut self.lookahead);
+        self.finished = self.finished.wrapping_add(items - taken);
+        self.lookahead.start();
+        wait_until(|| finished.0.load(Acquire) == self.finished, &mut self.lookahead, || thread::sleep(NAP));
     }
 }
 
@@ -170,8 +227,13 @@ impl Drop for Pool {
 }
 
 impl Shared {
+    fn threads_and_grain(&self, items: usize, item_bytes: usize) -> (usize, usize) {
+        let grain = MIN_SHARE_BYTES.div_ceil(item_bytes.max(1));
+        ((items / grain).clamp(1, self.seats.len()), grain)
+    }
+
     fn serve(&self, own: usize) {
-        let seat = &self.seats[own];
+        let (seat, mut lookahead) = (&self.seats[own], Lookahead::default());
         let sleep = || {
             seat.asleep.store(true, Relaxed);
             fence(SeqCst);
@@ -181,23 +243,27 @@ impl Shared {
             seat.asleep.store(false, Relaxed);
         };
         while !self.closed.load(Acquire) {
-            wait_until(|| seat.has_items() || self.closed.load(Acquire), sleep);
-            if let Some(first) = seat.take_first() {
-                self.work(own, first);
+            wait_until(|| seat.has_items() || self.closed.load(Acquire), &mut lookahead, sleep);
+            prefetch_range(seat.step.load(Relaxed).addr(), size_of::<Step<'_>>());
+            seat.fresh.iter().for_each(|[address, bytes]| prefetch_range(address.load(Relaxed), bytes.load(Relaxed)));
+            if let Some(first) = seat.take(|items| cut_front(items, 1)) {
+                // SAFETY: `first` is unfinished, so `fork` has not returned, and it stored the step before the share.
+                let step = unsafe { &*seat.step.load(Relaxed).cast::<Step<'_>>() };
+                self.finished.0.fetch_add(self.work(step, own, first, &mut lookahead), Release);
             }
         }
     }
 
-    /// Runs the job of the current step, of which this thread has taken the item `first`.
-    fn work(&self, own: usize, first: usize) {
+    /// Runs the job of a step, starting with the items `first`, and returns how many it took.
+    fn work(&self, step: &Step<'_>, own: usize, first: Range<usize>, lookahead: &mut Lookahead) -> usize {
         let abort_on_panic = Abort;
-        // SAFETY: `first` is unfinished, so `fork` has not returned, and it stored the job before it gave out items.
-        let job = unsafe { *self.step.job.load(Relaxed).cast::<Job<'_>>() };
-        let seats = &self.seats[..self.step.threads.load(Relaxed)];
-        let mut items = Items { held: first..first + 1, seats, own, taken: 0 };
-        job(&mut items);
-        self.step.unfinished.fetch_sub(items.taken, Release);
+        let mut items = Items { held: first, seats: &self.seats[..step.threads], own, grain: step.grain, taken: 0 };
+        (step.job)(&mut items);
+        let Forecast { items: next_items, item_bytes, .. } = step.forecast;
+        lookahead
+            .follow(&step.forecast, || share_of(own, self.threads_and_grain(next_items, item_bytes).0, next_items));
         mem::forget(abort_on_panic);
+        items.taken
     }
 }
 
@@ -210,9 +276,10 @@ impl Drop for Abort {
     }
 }
 
-/// Spins, then yields, then calls `sleep`, until `ready`. After a sleep it starts over.
-fn wait_until(ready: impl Fn() -> bool, sleep: impl Fn()) {
+/// Fetches ahead, spins, yields and then calls `sleep`, until `ready`. After a sleep it starts over.
+fn wait_until(ready: impl Fn() -> bool, lookahead: &mut Lookahead, sleep: impl Fn()) {
     const SPINS_PER_CLOCK_READ: usize = 64;
+    while !ready() && lookahead.advance() {}
     let mut since = None;
     loop {
         for _ in 0..SPINS_PER_CLOCK_READ {
@@ -271,7 +338,7 @@ mod tests {
         let (mut pool, done) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
         pool.split(ITEMS, MIN_SHARE_BYTES, |items| {
             for item in items {
-                while item == 0 && done.load(Relaxed) < ITEMS - 1 {
+                while item == 0 && done.load(Relaxed) < ITEMS * 3 / 4 {
                     thread::yield_now();
                 }
                 done.fetch_add(1, Relaxed);

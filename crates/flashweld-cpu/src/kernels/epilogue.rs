@@ -15,7 +15,10 @@ use super::{
     operands::{PageTable, Target, Views},
     tile::Rows,
 };
-use crate::{pool::Pool, simd::Simd};
+use crate::{
+    pool::Pool,
+    simd::{Simd, padded},
+};
 
 const TILE_PAIRS: usize = TILE_ROWS / 2;
 
@@ -36,6 +39,14 @@ impl Products {
         self.rows.iter().map(|rows| rows.div_ceil(TILE_ROWS)).sum()
     }
 
+    /// The item that has the first tile of a matrix.
+    pub fn first_item(&self, matrix: usize) -> usize {
+        match self.epilogue {
+            Epilogue::Gate(_) => 0,
+            _ => self.rows[..matrix].iter().map(|rows| rows.div_ceil(TILE_ROWS)).sum(),
+        }
+    }
+
     /// The matrices of an item, and its tile in each.
     #[inline(always)]
     pub fn locate(&self, item: usize) -> (Range<usize>, usize) {
@@ -49,6 +60,7 @@ impl Products {
 }
 
 /// The memory that an epilogue reads and writes.
+#[derive(Clone, Copy)]
 pub(super) struct Outputs<'a> {
     products: Products,
     /// The output, or Q, K and V.
@@ -90,7 +102,7 @@ impl<'a> Outputs<'a> {
         let count = TILE_ROWS.min(rows - first);
         if let Epilogue::Qkv(qkv) = &self.products.epilogue {
             // SAFETY: the caller has these rows to itself.
-            return unsafe { self.finish_qkv(qkv, matrix, first..first + count, token, *products[0]) };
+            return unsafe { self.finish_qkv(qkv, matrix, first..first + count, token, products[0]) };
         }
         // SAFETY: the caller has these rows to itself.
         let output = unsafe { self.floats[0].part_mut(token * rows + first, count) };
@@ -103,68 +115,85 @@ impl<'a> Outputs<'a> {
         simd.store(result, output);
     }
 
+    /// Finishes a tile of Q, K or V as runs of rows that are in one head, and are all rotated or all not.
+    ///
     /// # Safety
     /// No other thread has these packed rows of this matrix.
     #[inline(always)]
-    unsafe fn finish_qkv(
-        &self,
-        qkv: &QkvEpilogue,
-        matrix: usize,
-        packed: Range<usize>,
-        token: usize,
-        mut values: Rows,
-    ) {
-        let (dim, order, rows) = (qkv.heads.dim, qkv.row_order(matrix), self.products.rows[matrix]);
-        // The head of each packed row, its place among the head's packed rows, and its natural place in the head.
-        let (mut heads, mut places, mut elements) = ([0; TILE_ROWS], [0; TILE_ROWS], [0; TILE_ROWS]);
-        let (mut head, mut place) = (packed.start / dim, packed.start % dim);
-        for lane in 0..TILE_ROWS {
-            (heads[lane], places[lane], elements[lane]) = (head, place, order.source_row(place));
-            (head, place) = if place + 1 == dim { (head + 1, 0) } else { (head, place + 1) };
+    unsafe fn finish_qkv(&self, qkv: &QkvEpilogue, matrix: usize, packed: Range<usize>, token: usize, values: &Rows) {
+        let (dim, order) = (qkv.heads.dim, qkv.row_order(matrix));
+        let rotated = if matrix < 2 { 2 * self.turns.len() } else { 0 };
+        let mut row = packed.start;
+        while row < packed.end {
+            let (head, place) = (row / dim, row % dim);
+            let len = (if place < rotated { rotated } else { dim } - place).min(packed.end - row);
+            let (first, second) = (order.source_row(place), order.source_row(place + 1));
+            let run = Run { matrix, token, head, first, gap: second - first, pairs: len / 2 };
+            let turns = (place < rotated).then(|| padded(&self.turns[place / 2..], 0));
+            // SAFETY: the run is a part of the caller's rows.
+            unsafe { self.finish_run(qkv, &run, turns, padded(&values[row - packed.start..], 0.0)) };
+            row += len;
         }
-        let lanes = 0..packed.len().min(TILE_ROWS);
+    }
+
+    /// # Safety
+    /// No other thread has the rows of this run.
+    #[inline(always)]
+    unsafe fn finish_run(&self, qkv: &QkvEpilogue, run: &Run, turns: Option<[u32; TILE_PAIRS]>, mut values: Rows) {
+        let (Run { matrix, token, head, .. }, dim) = (*run, qkv.heads.dim);
         if qkv.bias {
-            let bias = &self.bias[self.products.rows[..matrix].iter().sum()..];
-            lanes.clone().for_each(|lane| values[lane] += bias[heads[lane] * dim + elements[lane]]);
+            let bias = &self.bias[self.products.rows[..matrix].iter().sum::<usize>() + head * dim..];
+            run.for_each_row(|lane, element| values[lane] += bias[element]);
         }
-        if qkv.rope.is_some() && matrix < 2 {
-            self.rotate(&mut values, &places, self.positions[token]);
+        if let Some(turns) = turns {
+            rotate(&mut values, turns, self.positions[token]);
         }
         let Some(page_table) = self.page_table.as_ref().filter(|_| matrix > 0) else {
-            for lane in lanes {
-                let index = token * rows + heads[lane] * dim + elements[lane];
-                // SAFETY: each packed row is a different natural row, and the caller has these to itself.
-                unsafe { self.floats[matrix].part_mut(index, 1)[0] = values[lane] };
-            }
-            return;
+            let (output, start) = (self.floats[matrix], token * self.products.rows[matrix] + head * dim);
+            // SAFETY: each packed row is a different natural row, and the caller has these to itself.
+            return run.for_each_row(|lane, element| unsafe { output.set(start + element, values[lane]) });
         };
         let position = self.positions[token];
         let page = page_table.pages(token, position).and_then(|pages| pages.last().copied());
         let Some(page) = page.filter(|&page| position != NO_POSITION && page_table.holds(page)) else { return };
-        let slot = page as usize * qkv.heads.page_elements() + position as usize % PAGE_TOKENS * dim;
-        let mut narrowed = [f16::ZERO; TILE_ROWS];
+        let start = ((page as usize * qkv.heads.kv + head) * PAGE_TOKENS + position as usize % PAGE_TOKENS) * dim;
+        let (pool, mut narrowed) = (self.pools[matrix - 1], [f16::ZERO; TILE_ROWS]);
         narrowed.convert_from_f32_slice(&values);
-        for lane in lanes {
-            let index = slot + heads[lane] * PAGE_TOKENS * dim + elements[lane];
-            // SAFETY: in any slot, only the thread that has this row writes this element, even if tokens share a slot.
-            unsafe { self.pools[matrix - 1].part_mut(index, 1)[0] = narrowed[lane] };
+        // SAFETY: in any slot, only the thread that has a row writes its element, even if tokens share a slot.
+        run.for_each_row(|lane, element| unsafe { pool.set(start + element, narrowed[lane]) });
+    }
+}
+
+/// Consecutive packed rows of one head.
+#[derive(Clone, Copy)]
+struct Run {
+    matrix: usize,
+    token: usize,
+    head: usize,
+    /// The first row's natural place in the head, and how far on from it the other row of its pair is.
+    first: usize,
+    gap: usize,
+    pairs: usize,
+}
+
+impl Run {
+    /// Calls `visit` with each row's place in the run, and its natural place in the head.
+    #[inline(always)]
+    fn for_each_row(&self, mut visit: impl FnMut(usize, usize)) {
+        let step = if self.gap == 1 { 2 } else { 1 };
+        for pair in 0..self.pairs.min(TILE_PAIRS) {
+            visit(2 * pair, self.first + pair * step);
+            visit(2 * pair + 1, self.first + pair * step + self.gap);
         }
     }
+}
 
-    /// Rotates each pair of adjacent rows that has a frequency.
-    #[inline(always)]
-    fn rotate(&self, values: &mut Rows, places: &[usize; TILE_ROWS], position: u32) {
-        let turns: [Option<&u32>; TILE_PAIRS] = from_fn(|pair| self.turns.get(places[2 * pair] / 2));
-        let (mut sines, mut cosines) = ([0.0; TILE_PAIRS], [0.0; TILE_PAIRS]);
-        let angles = turns.map(|turns| turns.map_or(0, |&turns| position.wrapping_mul(turns)));
-        for pair in 0..TILE_PAIRS {
-            (sines[pair], cosines[pair]) = sin_cos(angles[pair]);
-        }
-        for (pair, [x, y]) in values.as_chunks_mut().0.iter_mut().enumerate() {
-            if turns[pair].is_some() {
-                (*x, *y) = (*x * cosines[pair] - *y * sines[pair], *x * sines[pair] + *y * cosines[pair]);
-            }
-        }
+/// Rotates each pair of adjacent rows.
+#[inline(always)]
+fn rotate(values: &mut Rows, turns: [u32; TILE_PAIRS], position: u32) {
+    for ([x, y], turns) in values.as_chunks_mut().0.iter_mut().zip(turns) {
+        let (sine, cosine) = sin_cos(position.wrapping_mul(turns));
+        (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
     }
 }
 

@@ -1,11 +1,14 @@
 //! A routine for each op, written once over [`Simd`].
 
+#![allow(clippy::needless_range_loop, reason = "register tiles are nested arrays, which read best with indices")]
+
 mod activations;
 mod attend;
 mod embed;
 mod epilogue;
 mod naive;
 mod operands;
+mod page;
 mod project;
 mod sample;
 mod scan;
@@ -16,7 +19,7 @@ use flashweld_core::{
     operand::Operands,
 };
 
-use crate::{pool::Pool, simd::Simd};
+use crate::{lookahead::Forecast, pool::Pool, simd::Simd};
 
 /// A planned op.
 pub(crate) trait Routine: Send + Sync {
@@ -26,6 +29,11 @@ pub(crate) trait Routine: Send + Sync {
     /// The bytes of workspace that it needs.
     fn scratch_bytes(&self) -> usize {
         0
+    }
+
+    /// The weights that a run on these operands would stream through, if it has any.
+    fn forecast(&self, _operands: &Operands) -> Option<Forecast> {
+        None
     }
 
     /// Does the op, without allocating.

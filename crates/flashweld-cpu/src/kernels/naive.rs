@@ -98,7 +98,7 @@ impl Routine for Naive {
                     let mut sum = 0.0;
                     for_each_weight(matrix, packed, row, |column, weight| sum += weight * input[column]);
                     // SAFETY: only this thread has this row.
-                    unsafe { output.part_mut(token * matrix.rows + row, 1)[0] = sum };
+                    unsafe { output.set(token * matrix.rows + row, sum) };
                 }
             }
         });

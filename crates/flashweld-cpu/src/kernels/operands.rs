@@ -82,6 +82,14 @@ impl<'a, T: Pod> Target<'a, T> {
         unsafe { slice::from_raw_parts_mut(self.checked(start, len), len) }
     }
 
+    /// # Safety
+    /// Nothing else uses this element meanwhile.
+    #[inline(always)]
+    pub unsafe fn set(self, index: usize, value: T) {
+        // SAFETY: the element is inside the array, and the caller rules out other uses.
+        unsafe { self.checked(index, 1).write(value) }
+    }
+
     #[inline(always)]
     fn checked(self, start: usize, len: usize) -> *mut T {
         assert!(start <= self.len && len <= self.len - start, "a kernel reached past the end of an operand");
@@ -90,6 +98,7 @@ impl<'a, T: Pod> Target<'a, T> {
 }
 
 /// Where each token is in a paged cache. Its contents come from the device, and are not trusted.
+#[derive(Clone, Copy)]
 pub(super) struct PageTable<'a> {
     entries: &'a [u32],
     row_len: usize,

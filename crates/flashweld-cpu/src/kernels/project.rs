@@ -18,6 +18,7 @@ use super::{
     tile::{self, Activations, TILE_TOKENS},
 };
 use crate::{
+    lookahead::{Forecast, Tiles},
     pool::Pool,
     simd::{LANES, Simd},
 };
@@ -36,13 +37,9 @@ pub(super) struct Project<S> {
     float_stride: usize,
     block_stride: usize,
     products: Products,
-    matrices: [Option<Tiled>; 3],
-}
-
-#[derive(Clone, Copy)]
-struct Tiled {
-    shape: MatrixShape,
-    tile_bytes: usize,
+    matrices: [Option<MatrixShape>; 3],
+    /// Without addresses.
+    forecast: Forecast,
 }
 
 impl<S: Simd> Project<S> {
@@ -54,7 +51,13 @@ impl<S: Simd> Project<S> {
         let float_stride = if stages_floats { columns.next_multiple_of(LANES) } else { 0 };
         let block_stride = if any(true) { columns / GROUP_CODES } else { 0 };
         let token_bytes = if any(false) { float_stride * size_of::<f32>() } else { block_stride * size_of::<Block>() };
-        let tiled = |&shape: &MatrixShape| Tiled { shape, tile_bytes: shape.layout().tile_bytes(columns) };
+        let products = Products::new(epilogue, &projection.rows());
+        let item_bytes = matrices.iter().map(MatrixShape::packed_bytes).sum::<usize>() / products.items();
+        let mut forecast = Forecast { items: products.items(), item_bytes, ..Forecast::default() };
+        for (index, matrix) in matrices.iter().enumerate() {
+            let (tile_bytes, first_item) = (matrix.layout().tile_bytes(columns), products.first_item(index));
+            forecast.matrices[index] = Tiles { address: 0, tile_bytes, first_item, count: matrix.tiles() };
+        }
         Self {
             simd,
             tokens,
@@ -63,8 +66,9 @@ impl<S: Simd> Project<S> {
             columns,
             float_stride,
             block_stride,
-            products: Products::new(epilogue, &projection.rows()),
-            matrices: std::array::from_fn(|index| matrices.get(index).map(tiled)),
+            products,
+            forecast,
+            matrices: std::array::from_fn(|index| matrices.get(index).copied()),
         }
     }
 
@@ -114,8 +118,9 @@ impl<S: Simd> Project<S> {
                 ..batch.input
             };
             for (products, index) in products.iter_mut().zip(matrices.clone()) {
-                let Tiled { shape, tile_bytes } = self.matrices[index].as_ref().expect("each product has a matrix");
-                let tile = &weights[index][tile * tile_bytes..][..*tile_bytes];
+                let shape = self.matrices[index].as_ref().expect("each product has a matrix");
+                let tile_bytes = self.forecast.matrices[index].tile_bytes;
+                let tile = &weights[index][tile * tile_bytes..][..tile_bytes];
                 tile::multiply(self.simd, shape, tile, &input, &mut products[..count]);
             }
             for offset in 0..count {
@@ -145,6 +150,14 @@ impl<S: Simd> Routine for Project<S> {
         scratch_bytes((self.first_block() + self.batch * self.block_stride) * size_of::<Block>())
     }
 
+    fn forecast(&self, operands: &Operands) -> Option<Forecast> {
+        let mut forecast = self.forecast;
+        for (index, tiles) in (0..).zip(&mut forecast.matrices) {
+            tiles.address = operands.get(Role::Matrix(index)).map_or(0, |span| span.address() as usize);
+        }
+        Some(forecast)
+    }
+
     unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
         let Self { simd, float_stride, block_stride, .. } = *self;
         // SAFETY: the caller vouches for the operands.
@@ -152,8 +165,7 @@ impl<S: Simd> Routine for Project<S> {
         let (floats, blocks, first_block) = (views.scratch::<f32>(), views.scratch::<Block>(), self.first_block());
         let weights = [0, 1, 2].map(|index| views.read::<u8>(Role::Matrix(index)));
         let outputs = Outputs::new(views, &self.products, self.tokens);
-        let items = self.products.items();
-        let item_bytes = weights.iter().map(|bytes| bytes.len()).sum::<usize>() / items;
+        let Forecast { items, item_bytes, .. } = self.forecast;
         for first in (0..self.tokens).step_by(self.batch) {
             let count = self.batch.min(self.tokens - first);
             pool.split(count, self.columns * size_of::<f32>(), |slots| {
@@ -173,7 +185,8 @@ impl<S: Simd> Routine for Project<S> {
             let (floats, blocks) =
                 unsafe { (floats.part(0, count * float_stride), blocks.part(first_block, count * block_stride)) };
             let batch = Batch { first, count, input: Activations { floats, blocks, float_stride, block_stride } };
-            pool.split(items, item_bytes * count, |items| {
+            let input = if blocks.is_empty() { bytemuck::cast_slice(floats) } else { bytemuck::cast_slice(blocks) };
+            pool.split_reading(input, items, item_bytes * count, move |items| {
                 simd.vectorize(
                     #[inline(always)]
                     || {

@@ -11,25 +11,15 @@ use crate::{
     simd::{LANES, Simd, prefetch},
 };
 
-/// The places in its part that a thread reads at once.
-const STREAMS: usize = 2;
-
 pub(super) struct Scan<S> {
     pub simd: S,
 }
 
 #[inline(always)]
 fn fold<S: Simd>(simd: S, lines: &[[u32; LANES]]) -> [u32; LANES] {
-    let stream_len = lines.len() / STREAMS;
     let mut folded = simd.splat_int(0);
-    for index in 0..stream_len {
-        for stream in 0..STREAMS {
-            let line = &lines[stream * stream_len + index];
-            prefetch(line.as_ptr().wrapping_byte_add(PREFETCH_BYTES));
-            folded = simd.xor(folded, bytemuck::cast(*line));
-        }
-    }
-    for line in &lines[STREAMS * stream_len..] {
+    for line in lines {
+        prefetch(line.as_ptr().wrapping_byte_add(PREFETCH_BYTES));
         folded = simd.xor(folded, bytemuck::cast(*line));
     }
     bytemuck::cast(folded)
@@ -37,7 +27,7 @@ fn fold<S: Simd>(simd: S, lines: &[[u32; LANES]]) -> [u32; LANES] {
 
 impl<S: Simd> Routine for Scan<S> {
     fn description(&self) -> String {
-        format!("scan, {STREAMS} prefetched streams a thread")
+        "scan, one prefetched stream a thread".into()
     }
 
     unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
@@ -53,7 +43,7 @@ impl<S: Simd> Routine for Scan<S> {
                     || fold(simd, &input[part * part_len..][..part_len]),
                 );
                 // SAFETY: only this thread has this part.
-                unsafe { output.part_mut(part, 1)[0] = folded };
+                unsafe { output.set(part, folded) };
             }
         });
     }

@@ -20,7 +20,7 @@ use crate::{
 /// The most tokens that share one pass over a tile.
 pub(super) const TILE_TOKENS: usize = 4;
 /// How far ahead of its reads a thread fetches: about what memory delivers to one core within its latency.
-pub(super) const PREFETCH_BYTES: usize = 4608;
+pub(super) const PREFETCH_BYTES: usize = 6912;
 
 /// A value for each row of a tile.
 pub(super) type Rows = [f32; TILE_ROWS];

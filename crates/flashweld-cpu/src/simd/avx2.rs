@@ -51,6 +51,7 @@ impl Avx2 {
 impl Simd for Avx2 {
     type Floats = Floats;
     type Ints = Ints;
+    const REGISTERS: usize = 8;
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

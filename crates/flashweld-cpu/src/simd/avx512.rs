@@ -24,6 +24,7 @@ impl Avx512 {
 impl Simd for Avx512 {
     type Floats = __m512;
     type Ints = __m512i;
+    const REGISTERS: usize = 32;
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {

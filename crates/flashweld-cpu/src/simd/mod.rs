@@ -16,6 +16,7 @@ use half::f16;
 pub(crate) use self::plain::Plain;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{avx2::Avx2, avx512::Avx512};
+use crate::memory::LINE;
 
 /// The lanes of a vector.
 pub(crate) const LANES: usize = 16;
@@ -29,6 +30,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type Floats: Pod;
     /// 16 `i32`s, or 64 bytes.
     type Ints: Pod;
+    /// The vectors that fit in registers.
+    const REGISTERS: usize;
 
     /// Calls `body`, compiled with this set's instructions.
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
@@ -121,13 +124,13 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     }
 }
 
-/// The first 16 of `values`, followed by `padding` if there are fewer.
+/// The first `N` of `values`, followed by `padding` if there are fewer.
 #[inline(always)]
-pub(crate) fn padded<T: Copy>(values: &[T], padding: T) -> [T; LANES] {
+pub(crate) fn padded<T: Copy, const N: usize>(values: &[T], padding: T) -> [T; N] {
     if let Some(whole) = values.first_chunk() {
         return *whole;
     }
-    let mut lanes = [padding; LANES];
+    let mut lanes = [padding; N];
     lanes[..values.len()].copy_from_slice(values);
     lanes
 }
@@ -142,6 +145,14 @@ pub(crate) fn prefetch<T>(address: *const T) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// Starts to fetch `bytes` from any address on.
+#[inline(always)]
+pub(crate) fn prefetch_range(address: usize, bytes: usize) {
+    for line in address / LINE..(address + bytes).div_ceil(LINE) {
+        prefetch(std::ptr::without_provenance::<u8>(line * LINE));
+    }
 }
 
 /// Defines methods of an instruction set, each one expression of its intrinsics.

@@ -25,6 +25,7 @@ macro_rules! lanewise {
 impl Simd for Plain {
     type Floats = Floats;
     type Ints = Ints;
+    const REGISTERS: usize = 4;
 
     #[inline(always)]
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R {
