@@ -11,6 +11,9 @@ use std::{fmt, num::NonZeroUsize, sync::Arc, thread};
 
 use flashweld_core::{Error, Result, backend::Backend, require};
 
+#[cfg(target_endian = "big")]
+compile_error!("the CPU kernels read packed weights as little-endian words");
+
 /// The most threads that a device may have.
 pub const MAX_THREADS: usize = 1024;
 

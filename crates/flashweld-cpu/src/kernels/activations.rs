@@ -9,7 +9,7 @@ use flashweld_core::{
 use super::{Routine, operands::Views};
 use crate::{
     pool::Pool,
-    simd::{LANES, Simd},
+    simd::{LANES, Reduction, Simd},
 };
 
 /// 32 quantized activations, with what the integer kernels need of them.
@@ -21,37 +21,65 @@ pub(super) struct Block {
     pub scale: f32,
     /// `scale * Σ code`, which a weight's minimum multiplies.
     pub sum: f32,
-    /// `-Σ code` of each half, which a weight's zero point multiplies.
-    pub negated_sums: [i32; 2],
+    /// `-Σ code` of the block and of each half, which a weight's zero point multiplies.
+    pub negated_total: i32,
+    pub negated_halves: [i32; 2],
 }
 
 impl Block {
     #[inline(always)]
-    pub fn from_codes(codes: &[i8; GROUP_CODES], [scale, sum]: [f32; 2]) -> Self {
-        let mut negated_sums = [0; 2];
-        for (negated, half) in negated_sums.iter_mut().zip(codes.as_chunks::<LANES>().0) {
-            *negated = -half.iter().map(|&code| i32::from(code)).sum::<i32>();
-        }
-        Self { quads: bytemuck::cast(*codes), scale, sum, negated_sums }
+    fn new(codes: [i8; GROUP_CODES], [scale, sum]: [f32; 2], negated_halves: [i32; 2]) -> Self {
+        let negated_total = negated_halves[0].wrapping_add(negated_halves[1]);
+        Self { quads: bytemuck::cast(codes), scale, sum, negated_total, negated_halves }
     }
 
+    /// A block from what the quantize op wrote.
     #[inline(always)]
-    pub fn quantize<S: Simd>(simd: S, values: &[f32; GROUP_CODES]) -> Self {
-        let [low, high]: [S::Floats; 2] = bytemuck::cast(*values);
-        let zero = simd.splat(0.0);
-        let largest = simd.largest(simd.max(simd.max(low, high), simd.sub(zero, simd.min(low, high))));
-        let mut scale = largest / 127.0;
-        if scale < f32::MIN_POSITIVE {
-            scale = 0.0;
+    pub fn from_codes(codes: &[i8; GROUP_CODES], scale_and_sum: [f32; 2]) -> Self {
+        let negated_sum = |half: &[i8]| -half.iter().map(|&code| i32::from(code)).sum::<i32>();
+        Self::new(*codes, scale_and_sum, [negated_sum(&codes[..LANES]), negated_sum(&codes[LANES..])])
+    }
+}
+
+/// Calls `emit` with the index and the quantized form of each 32 values.
+///
+/// One block is a long chain of reductions and divisions, so 16 share them, a lane each.
+#[inline(always)]
+pub(super) fn quantize<S: Simd>(simd: S, values: &[f32], mut emit: impl FnMut(usize, Block)) {
+    let zero = simd.splat(0.0);
+    for (batch, blocks) in values.as_chunks::<GROUP_CODES>().0.chunks(LANES).enumerate() {
+        let mut magnitudes = [zero; LANES];
+        for (magnitudes, block) in magnitudes.iter_mut().zip(blocks) {
+            let [low, high]: [S::Floats; 2] = bytemuck::cast(*block);
+            *magnitudes = simd.max(simd.max(low, high), simd.sub(zero, simd.min(low, high)));
         }
-        let inverse = simd.splat(if scale == 0.0 { 0.0 } else { 1.0 / scale });
-        let (low, high) = (simd.mul(low, inverse), simd.mul(high, inverse));
-        let codes = [simd.narrow(simd.round(low)), simd.narrow(simd.round(high))];
-        // A NaN would become an arbitrary code and be lost. This carries it into the scale, and otherwise adds zero.
-        scale += simd.sum(simd.mul(simd.add(low, high), zero));
-        let mut block = Self::from_codes(&bytemuck::cast(codes), [scale, 0.0]);
-        block.sum = scale * -(block.negated_sums[0] + block.negated_sums[1]) as f32;
-        block
+        let mut scales = simd.lanes(simd.reduce_each(Reduction::Largest, magnitudes));
+        let mut inverses = [0.0; LANES];
+        for lane in 0..LANES {
+            let scale = scales[lane] / 127.0;
+            (scales[lane], inverses[lane]) = if scale < f32::MIN_POSITIVE { (0.0, 0.0) } else { (scale, 1.0 / scale) };
+        }
+
+        let (mut codes, mut terms) = ([[[0; LANES]; 2]; LANES], [[zero; LANES]; 2]);
+        for (lane, block) in blocks.iter().enumerate() {
+            for (half, values) in block.as_chunks().0.iter().enumerate() {
+                let scaled = simd.mul(simd.load(values), simd.splat(inverses[lane]));
+                let rounded = simd.round(scaled);
+                codes[lane][half] = simd.narrow(rounded);
+                // A NaN would become an arbitrary code and be lost. Adding zero times it carries it into the scale.
+                terms[half][lane] = simd.mul_add(scaled, zero, simd.to_floats(rounded));
+            }
+        }
+        let (low, high) = (simd.reduce_each(Reduction::Sum, terms[0]), simd.reduce_each(Reduction::Sum, terms[1]));
+        let total = simd.add(low, high);
+        let scales = simd.mul_add(total, zero, simd.load(&scales));
+        let (sums, scales) = (simd.lanes(simd.mul(scales, total)), simd.lanes(scales));
+        let negated: [[i32; LANES]; 2] =
+            bytemuck::cast([simd.round(simd.sub(zero, low)), simd.round(simd.sub(zero, high))]);
+        for lane in 0..blocks.len() {
+            let halves = [negated[0][lane], negated[1][lane]];
+            emit(batch * LANES + lane, Block::new(bytemuck::cast(codes[lane]), [scales[lane], sums[lane]], halves));
+        }
     }
 }
 
@@ -90,7 +118,7 @@ impl<S: Simd> Routine for Quantize<S> {
         let Self { simd, tokens, width } = *self;
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
-        let (input, blocks) = (views.read::<[f32; GROUP_CODES]>(Role::Input), width / GROUP_CODES);
+        let (input, blocks) = (views.read(Role::Input), width / GROUP_CODES);
         let (codes, scales) = (views.write::<[[i32; 4]; 2]>(Role::Codes), views.write::<[f32; 2]>(Role::CodeScales));
         pool.split(tokens, width * size_of::<f32>(), |tokens| {
             simd.vectorize(
@@ -100,10 +128,9 @@ impl<S: Simd> Routine for Quantize<S> {
                         // SAFETY: only this thread has this token.
                         let (codes, scales) =
                             unsafe { (codes.part_mut(first, blocks), scales.part_mut(first, blocks)) };
-                        for ((codes, scales), values) in codes.iter_mut().zip(scales).zip(&input[first..]) {
-                            let block = Block::quantize(simd, values);
-                            (*codes, *scales) = (block.quads, [block.scale, block.sum]);
-                        }
+                        quantize(simd, &input[first * GROUP_CODES..][..width], |index, block| {
+                            (codes[index], scales[index]) = (block.quads, [block.scale, block.sum]);
+                        });
                     }
                 },
             );

@@ -9,7 +9,7 @@ use half::f16;
 use super::with_count;
 use crate::{
     memory::LINE,
-    simd::{LANES, Simd, prefetch},
+    simd::{LANES, Reduction, Simd, prefetch},
 };
 
 /// The query heads that share one pass over a page.
@@ -126,13 +126,8 @@ impl<S: Simd, const HEADS: usize> Pass<'_, S, HEADS> {
                 }
             }
             for head in 0..HEADS {
-                let mut tree = trees[head];
-                for width in [8, 4, 2, 1] {
-                    for node in 0..width {
-                        tree[node] = simd.add_pairs(tree[2 * node], tree[2 * node + 1]);
-                    }
-                }
-                scores[head][block] = simd.lanes(simd.mul(tree[0], simd.splat(scale)));
+                let dots = simd.reduce_each(Reduction::Sum, trees[head]);
+                scores[head][block] = simd.lanes(simd.mul(dots, simd.splat(scale)));
             }
         }
         scores

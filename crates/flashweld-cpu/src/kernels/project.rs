@@ -12,7 +12,7 @@ use flashweld_core::{
 
 use super::{
     Routine,
-    activations::{Block, normalize},
+    activations::{Block, normalize, quantize},
     epilogue::{Outputs, Products},
     operands::{Views, scratch_bytes},
     tile::{self, Activations, TILE_TOKENS},
@@ -97,8 +97,8 @@ impl<S: Simd> Project<S> {
             padding.fill(0.0);
             values = floats;
         }
-        for (block, values) in blocks.iter_mut().zip(values.as_chunks().0) {
-            *block = Block::quantize(self.simd, values);
+        if !blocks.is_empty() {
+            quantize(self.simd, values, |index, block| blocks[index] = block);
         }
     }
 

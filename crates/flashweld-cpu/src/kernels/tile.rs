@@ -76,15 +76,20 @@ fn multiply_as<S: Simd, const TYPE: usize, const TOKENS: usize>(
                     Layout::Codes { bits, scales } => chunk.times_blocks(bits, scales, input),
                     _ => chunk.times_floats(input),
                 };
-                for token in 0..TOKENS {
-                    sums[token] = simd.add(sums[token], partial[token]);
-                }
+                add_each(simd, &mut sums, &partial);
             }
             for token in 0..TOKENS {
                 products[token] = simd.lanes(sums[token]);
             }
         },
     );
+}
+
+#[inline(always)]
+fn add_each<S: Simd, const TOKENS: usize>(simd: S, sums: &mut [S::Floats; TOKENS], terms: &[S::Floats; TOKENS]) {
+    for token in 0..TOKENS {
+        sums[token] = simd.add(sums[token], terms[token]);
+    }
 }
 
 /// Up to eight groups of a tile whose type is `WeightType::ALL[TYPE]`.
@@ -151,6 +156,8 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
         let mut sums = [simd.splat(0.0); TOKENS];
         for group in 0..self.groups {
             self.fetch_ahead(group);
+            // Each group has a chain of its own, so that one need not wait for the last.
+            let mut group_sums = [simd.splat(0.0); TOKENS];
             for plane in 0..Self::LAYOUT.code_planes() {
                 let words = self.code_plane(plane, group);
                 let weights: [S::Floats; 2] = match Self::LAYOUT {
@@ -163,10 +170,11 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
                     let values = &values[token][group * columns..][..columns];
                     for part in 0..per_word {
                         let value = simd.splat(values[plane * per_word + part]);
-                        sums[token] = simd.mul_add(weights[part], value, sums[token]);
+                        group_sums[token] = simd.mul_add(weights[part], value, group_sums[token]);
                     }
                 }
             }
+            add_each(simd, &mut sums, &group_sums);
         }
         sums
     }
@@ -200,18 +208,22 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
                 for token in 0..TOKENS {
                     let block = &blocks[token][group];
                     // Codes without a minimum stand for zero at the middle of their range.
-                    let start = if has_minimum { 0 } else { block.negated_sums[half] };
-                    let start = simd.shift_left(simd.splat_int(start), bits - 1);
+                    let start = match (scales, half) {
+                        (Scales::TwoLevelHalves, _) => simd.splat_int(block.negated_halves[half] << (bits - 1)),
+                        (Scales::Symmetric, 0) => simd.splat_int(block.negated_total << (bits - 1)),
+                        (_, 0) => simd.splat_int(0),
+                        _ => dots[token][0],
+                    };
                     dots[token][half] = simd.dot(bits, start, &codes, &block.quads[half]);
                 }
             }
             let GroupScales { factors, minimum } = self.group_scales(scales, chunk_scales, group);
             for token in 0..TOKENS {
-                let (block, [low, high]) = (&blocks[token][group], dots[token]);
+                let (block, [first, last]) = (&blocks[token][group], dots[token]);
                 let product = if scales == Scales::TwoLevelHalves {
-                    simd.mul_add(simd.to_floats(low), factors[0], simd.mul(simd.to_floats(high), factors[1]))
+                    simd.mul_add(simd.to_floats(first), factors[0], simd.mul(simd.to_floats(last), factors[1]))
                 } else {
-                    simd.mul(simd.to_floats(simd.add_ints(low, high)), factors[0])
+                    simd.mul(simd.to_floats(last), factors[0])
                 };
                 sums[token] = simd.mul_add(product, simd.splat(block.scale), sums[token]);
                 if has_minimum {
@@ -226,23 +238,39 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
     #[inline(always)]
     fn unsigned_codes(&self, bits: usize, group: usize, half: usize) -> [S::Ints; 4] {
         let simd = self.simd;
-        let each_byte = |byte: u8| i32::from_le_bytes([byte; 4]);
         let mut codes = [simd.splat_int(0); 4];
         for (index, code) in codes.iter_mut().enumerate() {
             let quad = 4 * half + index;
             if bits == 8 {
-                *code = simd.xor(self.code_plane(quad, group), simd.splat_int(each_byte(0x80)));
+                *code = simd.xor(self.code_plane(quad, group), self.each_byte(0x80));
                 continue;
             }
-            *code = simd.and(simd.shift_right(self.code_plane(index, group), 4 * half), simd.splat_int(each_byte(0xF)));
-            for bit in 4..bits {
-                let plane = self.code_plane(bit, group);
-                let moved =
-                    if quad < bit { simd.shift_left(plane, bit - quad) } else { simd.shift_right(plane, quad - bit) };
-                *code = simd.or(*code, simd.and(moved, simd.splat_int(each_byte(1 << bit))));
+            *code = simd.and(simd.shift_right(self.code_plane(index, group), 4 * half), self.each_byte(0xF));
+            if bits > 4 {
+                let (plane, at) = self.high_bits(bits, group, quad);
+                let moved = if at < 4 { simd.shift_left(plane, 4 - at) } else { simd.shift_right(plane, at - 4) };
+                *code = simd.or(*code, simd.and(moved, self.each_byte((1 << bits) - 16)));
             }
         }
         codes
+    }
+
+    /// Bytes that hold a quad's bits above the fourth side by side, and the place of the first.
+    #[inline(always)]
+    fn high_bits(&self, bits: usize, group: usize, quad: usize) -> (S::Ints, usize) {
+        let (simd, fifth) = (self.simd, self.code_plane(4, group));
+        if bits == 5 {
+            return (fifth, quad);
+        }
+        // The even quads share one interleaving of the two planes, and the odd quads another.
+        let (fifth, sixth) =
+            (simd.shift_right(fifth, quad % 2), simd.shift_left(self.code_plane(5, group), 1 - quad % 2));
+        (simd.or(simd.and(fifth, self.each_byte(0x55)), simd.and(sixth, self.each_byte(0xAA))), quad - quad % 2)
+    }
+
+    #[inline(always)]
+    fn each_byte(&self, byte: u8) -> S::Ints {
+        self.simd.splat_int(i32::from_le_bytes([byte; 4]))
     }
 
     /// What multiplies the groups' scales, and what multiplies their minimums.

@@ -23,6 +23,14 @@ macro_rules! both {
 /// Puts in order the 64-bit quarters that an instruction on two registers interleaves.
 const DEINTERLEAVE: i32 = 0b11_01_10_00;
 
+/// The two of every four lanes that `LANE_PAIR` selects, from `a` and then `b`.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn pick<const LANE_PAIR: i32>(a: Floats, b: Floats) -> Floats {
+    let [a, b] = cast([_mm256_shuffle_ps::<LANE_PAIR>(a[0], a[1]), _mm256_shuffle_ps::<LANE_PAIR>(b[0], b[1])]);
+    cast([_mm256_permute4x64_pd::<DEINTERLEAVE>(a), _mm256_permute4x64_pd::<DEINTERLEAVE>(b)])
+}
+
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present =
@@ -98,9 +106,8 @@ impl Simd for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
-        fn add_pairs(a: Floats, b: Floats) -> Floats {
-            let sums: [__m256d; 2] = cast([_mm256_hadd_ps(a[0], a[1]), _mm256_hadd_ps(b[0], b[1])]);
-            cast([_mm256_permute4x64_pd::<DEINTERLEAVE>(sums[0]), _mm256_permute4x64_pd::<DEINTERLEAVE>(sums[1])])
+        fn deinterleave(a: Floats, b: Floats) -> [Floats; 2] {
+            [pick::<0b10_00_10_00>(a, b), pick::<0b11_01_11_01>(a, b)]
         }
 
         fn splat_int(value: i32) -> Ints { [_mm256_set1_epi32(value); 2] }

@@ -21,6 +21,13 @@ use crate::memory::LINE;
 /// The lanes of a vector.
 pub(crate) const LANES: usize = 16;
 
+/// How the lanes of a vector become one value.
+#[derive(Clone, Copy)]
+pub(crate) enum Reduction {
+    Sum,
+    Largest,
+}
+
 /// Proof that this processor has an instruction set, and the operations on its vectors.
 ///
 /// The operations become instructions only inside [`Simd::vectorize`], so everything that calls them is
@@ -51,8 +58,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn sum(self, a: Self::Floats) -> f32;
     /// The largest lane, if none is NaN.
     fn largest(self, a: Self::Floats) -> f32;
-    /// Lanes `2 * i` and `2 * i + 1` added, those of `a` and then those of `b`.
-    fn add_pairs(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// The even lanes of `a` and then `b`, and their odd lanes.
+    fn deinterleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2];
 
     fn splat_int(self, value: i32) -> Self::Ints;
     /// Wraps on overflow.
@@ -103,6 +110,21 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
             Some(whole) => *whole = self.lanes(a),
             None => target.copy_from_slice(&self.lanes(a)[..target.len()]),
         }
+    }
+
+    /// Reduces each of 16 vectors to one lane of the result, at a fraction of the cost of reducing them one by one.
+    #[inline(always)]
+    fn reduce_each(self, reduction: Reduction, mut tree: [Self::Floats; LANES]) -> Self::Floats {
+        for width in [8, 4, 2, 1] {
+            for node in 0..width {
+                let [even, odd] = self.deinterleave(tree[2 * node], tree[2 * node + 1]);
+                tree[node] = match reduction {
+                    Reduction::Sum => self.add(even, odd),
+                    Reduction::Largest => self.max(even, odd),
+                };
+            }
+        }
+        tree[0]
     }
 
     /// `e^x` within 3 × 10⁻⁷ of its value. It is 0 below -87.7 and ∞ above 88.4.

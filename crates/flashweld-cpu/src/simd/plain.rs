@@ -40,10 +40,6 @@ impl Simd for Plain {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { a[i] * b[i] + c[i] }
         fn max(a: Floats, b: Floats) -> Floats { if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: Floats, b: Floats) -> Floats { if a[i] < b[i] { a[i] } else { b[i] } }
-        fn add_pairs(a: Floats, b: Floats) -> Floats {
-            let source = if i < LANES / 2 { &a } else { &b };
-            source[2 * i % LANES] + source[2 * i % LANES + 1]
-        }
 
         fn add_ints(a: Ints, b: Ints) -> Ints { a[i].wrapping_add(b[i]) }
         fn and(a: Ints, b: Ints) -> Ints { a[i] & b[i] }
@@ -79,13 +75,19 @@ impl Simd for Plain {
         a.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
 
+    #[inline]
+    fn deinterleave(self, a: Floats, b: Floats) -> [Floats; 2] {
+        let both = [a, b];
+        [0, 1].map(|parity| from_fn(|lane| both.as_flattened()[2 * lane + parity]))
+    }
+
     /// Kept out of line: unrolled into every kernel, it would take most of the crate's build time.
     #[inline(never)]
     fn dot(self, _bits: usize, mut sums: Ints, codes: &[Ints; 4], quads: &[i32; 4]) -> Ints {
         for (codes, quad) in codes.iter().zip(quads) {
             for (byte, factor) in quad.to_le_bytes().into_iter().enumerate() {
                 for (sum, code) in sums.iter_mut().zip(codes) {
-                    *sum += (code >> (8 * byte) & 0xFF) * i32::from(factor as i8);
+                    *sum = sum.wrapping_add((code >> (8 * byte) & 0xFF) * i32::from(factor as i8));
                 }
             }
         }

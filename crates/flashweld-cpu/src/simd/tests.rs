@@ -41,7 +41,9 @@ fn dots_never_saturate<S: Simd>(simd: S) {
 
 fn lanes_keep_their_order<S: Simd>(simd: S) {
     let ramp = |start: f32| simd.load(&from_fn(|lane| start + lane as f32));
-    assert_eq!(simd.lanes(simd.add_pairs(ramp(0.0), ramp(16.0))), from_fn(|lane| (4 * lane + 1) as f32));
+    let reduced = |reduction| simd.lanes(simd.reduce_each(reduction, from_fn(|index| ramp(index as f32))));
+    assert_eq!(reduced(Reduction::Sum), from_fn(|index| (16 * index + 120) as f32));
+    assert_eq!(reduced(Reduction::Largest), simd.lanes(ramp(15.0)));
     assert_eq!((simd.sum(ramp(1.0)), simd.largest(ramp(-20.0))), (136.0, -5.0));
     assert_eq!(simd.narrow(simd.round(ramp(-7.5))), [-8, -6, -6, -4, -4, -2, -2, 0, 0, 2, 2, 4, 4, 6, 6, 8]);
     assert_eq!(simd.lanes(simd.widen_f16(simd.lanes(ramp(-3.5)).map(f16::from_f32))), simd.lanes(ramp(-3.5)));
