@@ -4,6 +4,8 @@ mod bench;
 mod check;
 mod device;
 mod model;
+#[cfg(feature = "cuda")]
+mod setup;
 
 use std::{io, process::ExitCode};
 
@@ -35,6 +37,17 @@ enum Command {
         #[command(subcommand)]
         instead: Option<Check>,
     },
+    /// Install what a GPU needs.
+    #[cfg(feature = "cuda")]
+    #[command(subcommand)]
+    Setup(Setup),
+}
+
+#[cfg(feature = "cuda")]
+#[derive(Subcommand)]
+enum Setup {
+    /// Have pip fetch NVIDIA's compiler (NVRTC) and headers, in the version that suits the driver.
+    Cuda,
 }
 
 #[derive(Subcommand)]
@@ -74,6 +87,8 @@ fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
         Command::Bench(Bench::Matmul(args)) => bench::matmul::run(&device.open()?, &args),
         Command::Bench(Bench::Fused(args)) => bench::fused::run(&device.open()?, &args),
         Command::Bench(Bench::Attention(args)) => bench::attention::run(&device.open()?, &args),
+        #[cfg(feature = "cuda")]
+        Command::Setup(Setup::Cuda) => setup::cuda(),
         Command::Check { kernels, instead: None } => check::run(&device.open()?, &kernels),
         Command::Check { instead: Some(Check::Model(args)), .. } => {
             model::check::run(&device.open()?, device.threads, &args)

@@ -44,7 +44,7 @@ impl<K: Clone + Send + Sync + 'static> Kernels<K> {
                 .0
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
-                .entry(format!("{program:?}{:?}", std::env::var("FW_TRACE")))
+                .entry(format!("{program:?}"))
                 .or_default()
                 .clone();
             slot.get_or_init(|| compile(program)).clone()

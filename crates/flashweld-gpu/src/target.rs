@@ -1,3 +1,8 @@
+use std::ops::Range;
+
+/// The shared memory that CUDA keeps for itself in each cube.
+const DRIVER_SHARED_BYTES: usize = 1024;
+
 /// What a kernel may assume of its GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Target {
@@ -27,6 +32,25 @@ impl Target {
     /// Whether one cube can safely read what another wrote in the same launch.
     pub fn has_device_fence(&self) -> bool {
         self.cuda.is_some()
+    }
+
+    /// The shared memory of a cube that takes one of a multiprocessor's two *slots*.
+    ///
+    /// With dependent launch, a kernel's cubes are placed wherever there is room, as earlier ones end. If two cubes of
+    /// one kernel land together they take twice as long, and so do the two that replace them, from then on. So every
+    /// kernel of a layer has a cube for each multiprocessor, and takes between a third and a half of it: the end of
+    /// one cube then makes room for exactly one more.
+    pub fn slot_bytes(&self) -> Range<usize> {
+        if !self.has_hopper_pipeline() {
+            return 0..self.shared_bytes;
+        }
+        let whole = self.shared_bytes + DRIVER_SHARED_BYTES;
+        whole / 3..whole / 2 - DRIVER_SHARED_BYTES
+    }
+
+    /// The grid of a kernel that takes a slot, and has work for `cubes`.
+    pub fn grid(&self, cubes: usize) -> usize {
+        if self.has_hopper_pipeline() { cubes.max(self.processors) } else { cubes }
     }
 
     /// The units of a cube that has a whole row to itself.

@@ -237,7 +237,7 @@ impl Function {
             call!(cuModuleGetFunction(&mut function.handle, module, name.as_ptr()))?;
             let set = |attribute, value| call!(cuFuncSetAttribute(function.handle, attribute, value));
             set(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes as i32)?;
-            if context.capability >= 90 && crate::knob("CARVE", 1) == 1 {
+            if context.capability >= 90 {
                 // Two kernels share a multiprocessor only if they divide its memory between L1 and shared alike.
                 set(CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;
             }

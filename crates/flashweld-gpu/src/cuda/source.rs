@@ -41,7 +41,7 @@ pub(super) fn generate(program: &dyn Program, target: Target) -> Result<Source> 
         )));
     }
     let text = amend(&kernel.source, program.units(), program.resident_cubes());
-    Ok(Source { text, arguments, shared_bytes: kernel.shared_memory_size })
+    Ok(Source { text, arguments, shared_bytes: kernel.shared_memory_size.max(program.reserved_bytes()) })
 }
 
 /// Every edit that is made to what CubeCL wrote.

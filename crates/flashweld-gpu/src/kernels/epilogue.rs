@@ -207,7 +207,8 @@ impl Pair {
 #[cube]
 fn sine_and_cosine(turns: u32) -> (f32, f32) {
     let quarter = (turns + 0x2000_0000u32) >> 30;
-    let x = f32::cast_from(i32::reinterpret(turns - (quarter << 30))) * comptime![std::f32::consts::TAU / 4_294_967_296.0];
+    let x =
+        f32::cast_from(i32::reinterpret(turns - (quarter << 30))) * comptime![std::f32::consts::TAU / 4_294_967_296.0];
     let mut sine = 1.0f32;
     let mut cosine = 1.0f32;
     #[unroll]

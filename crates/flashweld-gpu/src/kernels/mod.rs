@@ -47,6 +47,11 @@ pub trait Program: Debug + Send + Sync + 'static {
         1
     }
 
+    /// The shared memory to reserve even if it uses less, which limits the cubes on a multiprocessor.
+    fn reserved_bytes(&self) -> usize {
+        0
+    }
+
     /// Emits its body.
     fn expand(&self, scope: &Scope);
 }

@@ -35,14 +35,13 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, target: Target) 
     // Lengths are known only on the device, so there are always enough splits to fill it.
     let works = tokens * config.token_cubes();
     if works <= COUNTER_BYTES / size_of::<u32>() {
-        config.splits =
-            (target.processors * crate::knob("ATT_FILL", 1) / works).clamp(1, crate::knob("SPLITS", MAX_SPLITS));
+        config.splits = (target.processors / works).clamp(1, MAX_SPLITS);
     }
 
     let mut schedule = Schedule::default();
     let partials = (config.splits > 1)
         .then(|| (Role::Scratch, schedule.reserve(works * config.splits * config.records() * size_of::<f32>())));
-    let attend = Launch::new(config, works * config.splits, tokens).with(Setting::Real, scale.to_bits());
+    let attend = Launch::new(config, target.grid(works * config.splits), tokens).with(Setting::Real, scale.to_bits());
     schedule.launches.push(attend.redirect(partials.as_slice()));
     if config.splits > 1 && !target.has_device_fence() {
         schedule.launches.push(Launch::new(MergeSplits(config), works, tokens).redirect(partials.as_slice()));

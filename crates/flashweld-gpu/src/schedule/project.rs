@@ -12,10 +12,9 @@ use crate::{
     kernels::{
         epilogue::Ending,
         operands::Setting,
-        project::{Project, Staging, TEAM, TILE_PAIRS},
+        project::{Project, Staging, TILE_PAIRS},
         rows::Naive,
     },
-    knob,
 };
 
 /// The tokens whose sums a unit keeps in registers.
@@ -24,9 +23,13 @@ const PASS_TOKENS: usize = 4;
 const MIN_TEAMS: usize = 2;
 /// Without a ring, loads overlap only across cubes, so a multiprocessor gets several.
 const DIRECT_CUBES: usize = 4;
-const DIRECT_TEAMS: usize = 8;
-/// The shared memory that the driver keeps for itself in each cube.
-const RESERVED_SHARED_BYTES: usize = 1024;
+/// The teams of a cube. Rows of more than two chunks for each get twice as many, to stage the activations sooner.
+const TEAMS: usize = 8;
+/// The shared memory for partial sums, beyond those of one bundle of tiles.
+const PARTIAL_BYTES: usize = 8 << 10;
+/// The weights that arrive at one multiprocessor while it stages a token. The ring covers the first token.
+const STAGING_BYTES: usize = 64 << 10;
+const MAX_LOOKAHEAD_BYTES: usize = 128 << 10;
 
 pub(super) fn schedule(projection: &Projection, target: Target) -> Schedule {
     let (tokens, columns) = (projection.tokens, projection.columns());
@@ -77,63 +80,40 @@ fn shape(projection: &Projection, staging: Staging, target: Target) -> Option<Pr
         round: 1,
         stages: 0,
         lookahead: 0,
-        trigger: 0,
-        resident_cubes: 1,
         target,
     };
-    let chunks = (0..base.count()).map(|index| base.chunks(index)).min()?;
-    if projection.kernel == MatmulKernel::Auto && target.has_hopper_pipeline() && chunks >= MIN_TEAMS {
-        return with_ring(base, chunks);
+    if projection.kernel == MatmulKernel::Auto && target.has_hopper_pipeline() {
+        let cubes = base.bundles().min(target.processors);
+        return with_ring(Project { cubes: if passes == 1 { target.grid(cubes) } else { cubes }, ..base });
     }
-    let config = divide(base, chunks, DIRECT_TEAMS.min(target.max_units / TEAM), target.processors * DIRECT_CUBES);
+    let config = with_teams(Project { cubes: base.bundles().min(target.processors * DIRECT_CUBES), ..base }, TEAMS);
     (config.shared_bytes() <= target.shared_bytes).then_some(config)
 }
 
-/// Spreads tiles over cubes, and chunks over as few teams as need no more steps than `most_teams` would.
-fn divide(mut config: Project, chunks: usize, most_teams: usize, most_cubes: usize) -> Project {
-    config.cubes = config.bundles().min(most_cubes);
-    if knob("EVEN", 1) == 1 {
-        config.cubes = config.bundles().div_ceil(config.bundles().div_ceil(config.cubes));
-    }
+/// Spreads the chunks of a row over as few teams as need no more steps than `most_teams` would.
+fn with_teams(mut config: Project, most_teams: usize) -> Project {
+    let chunks = config.most_chunks();
     config.teams = chunks.div_ceil(chunks.div_ceil(most_teams)).max(MIN_TEAMS);
     let by_units = config.unit_count() / (TILE_PAIRS * config.tokens);
-    let by_memory = knob("PARTIALS", 8192) / (config.tokens * config.partial_stride() * size_of::<f32>());
-    let bundles = (by_units.min(by_memory).min(config.cube_tiles()) / config.bundle()).max(1);
-    config.round = bundles * config.bundle();
+    let by_memory = PARTIAL_BYTES / (config.tokens * config.partial_stride() * size_of::<f32>());
+    config.round = (by_units.min(by_memory).min(config.cube_tiles()) / config.bundle()).max(1) * config.bundle();
     config
 }
 
-/// One cube a multiprocessor, in half of its shared memory if that can be, so that the next kernel fits beside it.
-fn with_ring(base: Project, chunks: usize) -> Option<Project> {
-    let target = base.target;
-    let kind = if base.ending.qkv().is_some() {
-        "Q"
-    } else if base.ending.gate().is_some() {
-        "G"
-    } else if base.cube_tiles() > 2000 {
-        "H"
-    } else if base.columns() > base.shape(0).rows {
-        "D"
-    } else {
-        "O"
-    };
-    let knob = |name: &str, default: usize| knob(&format!("{kind}_{name}"), knob(name, default));
-    let half = knob("SMEM", (target.shared_bytes - RESERVED_SHARED_BYTES) / 2 / 1024) * 1024;
-    let most = knob("TEAMS", 16);
-    [(half, most), (half, most / 2), (target.shared_bytes, most), (target.shared_bytes, most / 2)].into_iter().find_map(
-        |(budget, most_teams)| {
-            let mut config = divide(base, chunks, most_teams, target.processors);
-            let room = budget.checked_sub(config.shared_bytes())?;
-            let stage = Project { stages: 1, ..config }.shared_bytes() - config.shared_bytes();
-            let steps = config.cube_tiles()
-                * (0..config.count()).map(|index| config.chunks(index)).max()?.div_ceil(config.teams);
-            config.stages = (room / stage).min(steps).min(TEAM);
-            config.lookahead = (knob("AHEAD", 0) * 1024 / stage).min(steps - config.stages);
-            config.trigger = knob("TRIGGER", 2);
-            config.resident_cubes = knob("RESIDENT", 2);
-            (config.stages >= steps.min(2)).then_some(config)
-        },
-    )
+/// A ring of at least two stages, within a slot if that can be, so that the next kernel fits beside it.
+fn with_ring(base: Project) -> Option<Project> {
+    let wide = if base.most_chunks() > 2 * TEAMS { 2 * TEAMS } else { TEAMS };
+    let (slot, whole) = (base.target.slot_bytes().end, base.target.shared_bytes);
+    [(slot, wide), (slot, TEAMS), (whole, wide), (whole, TEAMS)].into_iter().find_map(|(budget, most_teams)| {
+        let mut config = with_teams(base, most_teams);
+        let room = budget.checked_sub(config.shared_bytes())?;
+        let stage = Project { stages: 1, ..config }.shared_bytes() - config.shared_bytes();
+        let steps = config.cube_tiles() * config.most_chunks().div_ceil(config.teams);
+        config.stages = (room / stage).min(steps);
+        config.lookahead =
+            (((config.tokens - 1) * STAGING_BYTES).min(MAX_LOOKAHEAD_BYTES) / stage).min(steps - config.stages);
+        (config.stages >= steps.min(2)).then_some(config)
+    })
 }
 
 fn describe(config: &Project) -> String {

@@ -93,6 +93,10 @@ impl Program for Attend {
         if self.mma && self.heads.dim <= 128 { 2 } else { 1 }
     }
 
+    fn reserved_bytes(&self) -> usize {
+        self.target.slot_bytes().start
+    }
+
     fn expand(&self, scope: &Scope) {
         attend::expand(scope, *self);
     }
@@ -251,6 +255,11 @@ fn attend(#[comptime] config: Attend) {
     let work = Work::new(cube / config.splits, config);
     ptx::launch_next(config.target);
     if comptime![config.target.has_hopper_pipeline()] {
+        if work.token >= token_count() {
+            // This cube only holds its multiprocessor's slot.
+            ptx::await_previous(config.target);
+            terminate!();
+        }
         // All but the newest rows are already in the cache, so they can be on their way during the QKV kernel.
         let length = (ptx::peek(&operand::<u32>(Role::Positions), work.token) + 1) as usize;
         #[unroll]

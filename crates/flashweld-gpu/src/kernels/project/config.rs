@@ -39,12 +39,10 @@ pub struct Project {
     pub teams: usize,
     /// The tiles that a cube multiplies between two epilogues.
     pub round: usize,
-    /// The chunks that each team keeps in flight to shared memory. With 0 it loads straight to registers.
+    /// The stages of the ring. With 0 there is none, and teams load straight to registers.
     pub stages: usize,
-    /// The chunks past its stages that each team asks L2 for before the previous kernel ends.
+    /// The stages past the ring that the producer brings into L2 while the teams have not started.
     pub lookahead: usize,
-    pub trigger: usize,
-    pub resident_cubes: usize,
     pub target: Target,
 }
 
@@ -72,6 +70,10 @@ impl Project {
 
     pub fn chunks(&self, index: usize) -> usize {
         self.shape(index).layout().chunks(self.columns())
+    }
+
+    pub fn most_chunks(&self) -> usize {
+        (0..self.count()).map(|index| self.chunks(index)).max().unwrap_or(0)
     }
 
     pub fn has_codes(&self) -> bool {
@@ -120,7 +122,7 @@ impl Project {
     }
 
     pub fn stage_bytes(&self) -> usize {
-        self.shapes().map(|shape| shape.layout().chunk_bytes(CHUNK_GROUPS)).max().unwrap_or(0)
+        self.teams * self.shapes().map(|shape| shape.layout().chunk_bytes(CHUNK_GROUPS)).max().unwrap_or(0)
     }
 
     /// The blocks of codes in shared memory.
@@ -142,6 +144,6 @@ impl Project {
     pub fn shared_bytes(&self) -> usize {
         let activations = self.staged_code_blocks() * (GROUP_CODES + 8) + self.staged_float_blocks() * GROUP_CODES * 4;
         let sums = self.tokens * (self.round * self.partial_stride() + self.parts()) * 4;
-        activations + sums + self.teams * self.stages * (self.stage_bytes() + BARRIER_BYTES) + 384
+        activations + sums + self.stages * (self.stage_bytes() + 2 * BARRIER_BYTES) + 384
     }
 }

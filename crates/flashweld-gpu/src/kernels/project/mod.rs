@@ -38,11 +38,16 @@ impl Program for Project {
     }
 
     fn units(&self) -> usize {
-        self.unit_count()
+        self.unit_count() + if self.stages > 0 { TEAM } else { 0 }
     }
 
     fn resident_cubes(&self) -> usize {
-        self.resident_cubes
+        // Two fit on a multiprocessor. Small ones also leave the registers that attention needs beside them.
+        if self.stages > 0 && self.teams <= 8 && self.tokens <= 2 { 3 } else { 2 }
+    }
+
+    fn reserved_bytes(&self) -> usize {
+        if self.stages > 0 { self.target.slot_bytes().start } else { 0 }
     }
 
     fn expand(&self, scope: &Scope) {
@@ -84,23 +89,21 @@ fn project(#[comptime] config: Project) {
     let first_token = index / config.cubes * config.tokens;
     let start = first_slot(cube, config);
     let end = first_slot(cube + 1, config);
-    // Taken from one lane so that the compiler knows that a warp agrees on it.
-    let team =
-        if comptime![config.stages > 0] { plane_broadcast(UNIT_POS_X / 32, 0u32) as usize } else { unit() / TEAM };
+    let team = unit() / TEAM;
 
-    if comptime![config.trigger == 0 || config.stages == 0] {
-        ptx::launch_next(config.target);
-    }
+    ptx::launch_next(config.target);
     prefetch_norm(cube, config);
     let stages = ring_memory(config);
-    let mut ring = Ring::new(&stages, team, start, end, config);
+    let mut ring = Ring::new(&stages, config);
     if comptime![config.stages > 0] {
-        ring.start(config);
+        if team == config.teams {
+            if unit() % TEAM == 0 {
+                ring.produce(start, end, config);
+            }
+            terminate!();
+        }
     }
     ptx::await_previous(config.target);
-    if comptime![config.trigger == 1] {
-        ptx::launch_next(config.target);
-    }
 
     let mut partials = Shared::<[f32]>::new_slice(comptime![config.round * config.tokens * config.partial_stride()]);
     if comptime![config.cube_tiles() <= config.round] {
@@ -149,7 +152,7 @@ fn run_round(
 ) {
     let stride = comptime![config.partial_stride()];
     let page = pair.find_page();
-    sync_cube();
+    sync_teams(config);
     for slot in first..end {
         let sums = multiply_tile(slot, team, activations, ring, stages, config);
         #[unroll]
@@ -157,7 +160,7 @@ fn run_round(
             leave_partials(&sums, partials, ((slot - first) * config.tokens + token) * stride, token, config);
         }
     }
-    sync_cube();
+    sync_teams(config);
     let (slot, token, row) = own_pair(config);
     if first + slot < end {
         let at = (slot * config.tokens + token) * stride + row;
@@ -171,6 +174,16 @@ fn run_round(
         }
         let factor = activations.factor(token);
         pair.finish(first_sum * factor, second_sum * factor, page);
+    }
+}
+
+/// `sync_cube` without the producer.
+#[cube]
+fn sync_teams(#[comptime] config: Project) {
+    if comptime![config.stages > 0] {
+        ptx::sync_first(comptime![config.unit_count()]);
+    } else {
+        sync_cube();
     }
 }
 
@@ -190,22 +203,20 @@ fn multiply_tile(
     for index in 0..comptime![if config.is_uniform() { 1 } else { config.count() }] {
         let shape = comptime![config.shape(index)];
         if matrix == index || comptime![config.is_uniform()] {
-            for chunk in range_stepped(team, comptime![config.chunks(index)], config.teams) {
-                if comptime![config.stages > 0] {
-                    let start = ring.acquire(config);
-                    accumulate(&mut sums, stages, start, chunk, activations, shape, config.tokens);
+            let chunks = comptime![config.chunks(index)];
+            if comptime![config.stages > 0] {
+                for first in range_stepped(0usize, chunks, config.teams) {
+                    let start = ring.acquire(config) + chunk_start(0usize, team, shape);
+                    if comptime![chunks % config.teams == 0] || first + team < chunks {
+                        accumulate(&mut sums, stages, start, first + team, activations, shape, config.tokens);
+                    }
                     ring.release(config);
-                } else {
-                    let packed = operand::<U4>(comptime![Role::Matrix(index as u8)]);
-                    accumulate(
-                        &mut sums,
-                        &packed,
-                        chunk_start(tile, chunk, shape),
-                        chunk,
-                        activations,
-                        shape,
-                        config.tokens,
-                    );
+                }
+            } else {
+                let packed = operand::<U4>(comptime![Role::Matrix(index as u8)]);
+                for chunk in range_stepped(team, chunks, config.teams) {
+                    let start = chunk_start(tile, chunk, shape);
+                    accumulate(&mut sums, &packed, start, chunk, activations, shape, config.tokens);
                 }
             }
         }

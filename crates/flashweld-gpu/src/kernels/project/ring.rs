@@ -1,8 +1,9 @@
-//! Hopper's weight pipeline: each team has its own ring of stages in shared memory, which bulk copies fill.
+//! Hopper's weight pipeline: a producer warp fills a ring of stages in shared memory with bulk copies. A stage is one
+//! chunk for each team, which is one contiguous range of a tile.
 //!
-//! Weights do not depend on the previous kernel, so the ring is filled while that one still runs, and DRAM stays
-//! busy across the gap between two launches. A team refills a stage as soon as it has read it, and never waits for
-//! another team.
+//! Weights do not depend on earlier kernels, so the ring is filled while those still run, and DRAM stays busy across
+//! the gaps between launches. Until the teams start, the producer keeps only one stage in flight: a deeper queue
+//! would make every load and store on the critical path wait behind it.
 
 use cubecl::prelude::*;
 use flashweld_core::operand::Role;
@@ -19,7 +20,20 @@ use crate::kernels::{
     weights::{chunk_bytes, chunk_start},
 };
 
-/// A place in a team's sequence of chunks.
+/// A prefetch does not say when it is done, so each is given about the time of a DRAM access.
+const LOOKAHEAD_PAUSE_NS: u32 = 600;
+
+/// The ring's memory, and a place in it.
+#[derive(CubeType, CubeTypeMut)]
+pub struct Ring {
+    /// The shared addresses of the first stage and of the first barrier.
+    stages: u32,
+    barriers: u32,
+    stage: u32,
+    parity: u32,
+}
+
+/// A place in the cube's sequence of stages.
 #[derive(CubeType, CubeTypeMut, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 struct Cursor {
@@ -27,78 +41,34 @@ struct Cursor {
     chunk: usize,
 }
 
-#[derive(CubeType, CubeTypeMut)]
-pub struct Ring {
-    /// The shared addresses of the team's first stage and first barrier.
-    stages: u32,
-    barriers: u32,
-    /// The next chunk to ask for, and the end of the cube's slots.
-    ahead: Cursor,
-    end: usize,
-    team: usize,
-    /// The next stage to read, and the parity of its phase.
-    stage: u32,
-    parity: u32,
-}
-
-/// The shared memory of all the teams' stages.
 #[cube]
 pub fn ring_memory(#[comptime] config: Project) -> Shared<[U4]> {
-    Shared::<[U4]>::new_aligned_slice(
-        comptime![(config.teams * config.stages * config.stage_bytes() / 16).max(1)],
-        128usize,
-    )
+    Shared::<[U4]>::new_aligned_slice(comptime![(config.stages * config.stage_bytes() / 16).max(1)], 128usize)
 }
 
 #[cube]
 impl Ring {
-    /// Makes a team's ring for slots `start..end`. With no stages it does nothing, and must not be used.
-    pub fn new(memory: &[U4], team: usize, start: usize, end: usize, #[comptime] config: Project) -> Ring {
-        let mut stages = 0u32;
-        let mut barriers = 0u32;
+    /// The whole cube calls this. With no stages it does nothing, and the ring must not be used.
+    pub fn new(memory: &[U4], #[comptime] config: Project) -> Ring {
+        let mut ring = Ring { stages: 0u32, barriers: 0u32, stage: 0u32, parity: 0u32 };
         if comptime![config.stages > 0] {
-            let words = Shared::<[u64]>::new_slice(comptime![config.teams * config.stages]);
-            stages =
-                ptx::shared_address::<U4>(memory) + (team * comptime![config.stages * config.stage_bytes()]) as u32;
-            barriers = ptx::shared_address::<u64>(&words) + (team * comptime![config.stages * BARRIER_BYTES]) as u32;
-        }
-        Ring { stages, barriers, ahead: Cursor { slot: start, chunk: team }, end, team, stage: 0u32, parity: 0u32 }
-    }
-
-    /// Fills every stage.
-    pub fn start(&mut self, #[comptime] config: Project) {
-        if unit() % TEAM == 0 {
-            #[unroll]
-            for stage in 0..config.stages {
-                ptx::barrier_init(self.barriers + comptime![(stage * BARRIER_BYTES) as u32]);
-            }
-            ptx::publish_barriers();
-        }
-        sync_plane();
-        for stage in 0..comptime![config.stages as u32] {
-            self.request(stage, config);
-        }
-        let mut further = self.ahead;
-        for _ in 0..config.lookahead {
-            if further.slot < self.end {
-                let (address, bytes) = further.advance(self.team, config);
-                if unit() % TEAM == 0 {
-                    ptx::bulk_prefetch(address, bytes, ptx::streaming_policy());
+            let barriers = Shared::<[u64]>::new_slice(comptime![2 * config.stages]);
+            ring.stages = ptx::shared_address::<U4>(memory);
+            ring.barriers = ptx::shared_address::<u64>(&barriers);
+            if unit() == config.unit_count() {
+                #[unroll]
+                for stage in 0..comptime![config.stages as u32] {
+                    ptx::barrier_init(full(ring.barriers, stage), 1u32);
+                    ptx::barrier_init(empty(ring.barriers, stage), comptime![config.teams as u32]);
                 }
+                ptx::publish_barriers();
             }
+            sync_cube();
         }
+        ring
     }
 
-    /// Waits for the team's next chunk, and returns where it starts in the ring's memory, in vectors.
-    pub fn acquire(&self, #[comptime] config: Project) -> usize {
-        ptx::barrier_wait(self.barriers + self.stage * comptime![BARRIER_BYTES as u32], self.parity);
-        (self.team * config.stages + self.stage as usize) * comptime![config.stage_bytes() / 16]
-    }
-
-    /// Refills the stage that the team has just read.
-    pub fn release(&mut self, #[comptime] config: Project) {
-        sync_plane();
-        self.request(self.stage, config);
+    fn next(&mut self, #[comptime] config: Project) {
         self.stage += 1;
         if self.stage == comptime![config.stages as u32] {
             self.stage = 0;
@@ -106,32 +76,75 @@ impl Ring {
         }
     }
 
-    /// Asks for the next chunk. After the last one the next kernel may start, so that its weights queue up behind.
-    fn request(&mut self, stage: u32, #[comptime] config: Project) {
-        if self.ahead.slot < self.end {
-            let (address, bytes) = self.ahead.advance(self.team, config);
-            if unit() % TEAM == 0 {
-                ptx::bulk_copy(
-                    self.stages + stage * comptime![config.stage_bytes() as u32],
-                    address,
-                    bytes,
-                    self.barriers + stage * comptime![BARRIER_BYTES as u32],
-                    ptx::streaming_policy(),
-                );
-            }
-            if comptime![config.trigger >= 2] {
-                if self.ahead.slot + comptime![config.trigger - 2] >= self.end {
-                    ptx::launch_next(config.target);
+    /// Streams slots `start..end`. One unit calls this.
+    pub fn produce(&mut self, start: usize, end: usize, #[comptime] config: Project) {
+        let mut cursor = Cursor { slot: start, chunk: 0usize };
+        let started = empty(self.barriers, 0u32);
+        while cursor.slot < end && self.parity == 0 {
+            let (address, bytes) = cursor.advance(config);
+            if self.stage > 0 {
+                let previous = full(self.barriers, self.stage - 1);
+                let mut waiting = true;
+                while waiting {
+                    waiting = !(ptx::barrier_poll(previous, 0u32) || ptx::barrier_poll(started, 0u32));
                 }
             }
+            self.fill(address, bytes, config);
+        }
+        let mut further = cursor;
+        for _ in 0..config.lookahead {
+            ptx::sleep(LOOKAHEAD_PAUSE_NS);
+            if further.slot >= end || ptx::barrier_poll(started, 0u32) {
+                break;
+            }
+            let (address, bytes) = further.advance(config);
+            ptx::bulk_prefetch(address, bytes);
+        }
+        while cursor.slot < end {
+            let (address, bytes) = cursor.advance(config);
+            ptx::barrier_wait(empty(self.barriers, self.stage), self.parity ^ 1);
+            self.fill(address, bytes, config);
         }
     }
+
+    fn fill(&mut self, address: u64, bytes: u32, #[comptime] config: Project) {
+        let to = self.stages + self.stage * comptime![config.stage_bytes() as u32];
+        ptx::bulk_copy(to, address, bytes, full(self.barriers, self.stage));
+        self.next(config);
+    }
+
+    /// Waits for the next stage, and returns where it starts in the ring's memory, in vectors.
+    pub fn acquire(&self, #[comptime] config: Project) -> usize {
+        ptx::barrier_wait(full(self.barriers, self.stage), self.parity);
+        self.stage as usize * comptime![config.stage_bytes() / 16]
+    }
+
+    /// Says that the team has read the stage.
+    pub fn release(&mut self, #[comptime] config: Project) {
+        sync_plane();
+        if unit() % TEAM == 0 {
+            ptx::barrier_arrive(empty(self.barriers, self.stage));
+        }
+        self.next(config);
+    }
+}
+
+/// The barrier that a stage's copy completes.
+#[cube]
+fn full(barriers: u32, stage: u32) -> u32 {
+    barriers + stage * comptime![2 * BARRIER_BYTES as u32]
+}
+
+/// The barrier that the teams complete when they have read a stage.
+#[cube]
+fn empty(barriers: u32, stage: u32) -> u32 {
+    full(barriers, stage) + comptime![BARRIER_BYTES as u32]
 }
 
 #[cube]
 impl Cursor {
-    /// Returns the address and the bytes of the chunk here, and moves on. Every team has a chunk in every tile.
-    fn advance(&mut self, team: usize, #[comptime] config: Project) -> (u64, u32) {
+    /// Returns the address and the bytes of the stage here, and moves on.
+    fn advance(&mut self, #[comptime] config: Project) -> (u64, u32) {
         let (matrix, tile) = locate(self.slot, config);
         let mut address = 0u64;
         let mut bytes = 0usize;
@@ -141,14 +154,15 @@ impl Cursor {
             let shape = comptime![config.shape(index)];
             if matrix == index || comptime![index == 0] {
                 let packed = operand::<U4>(comptime![Role::Matrix(index as u8)]);
-                address = ptx::global_address::<U4>(&packed, chunk_start(tile, self.chunk, shape));
-                bytes = chunk_bytes(self.chunk, shape);
                 chunks = comptime![config.chunks(index)].runtime();
+                let last = min(self.chunk + config.teams, chunks) - 1;
+                address = ptx::global_address::<U4>(&packed, chunk_start(tile, self.chunk, shape));
+                bytes = 16 * chunk_start(0usize, last - self.chunk, shape) + chunk_bytes(last, shape);
             }
         }
         self.chunk += config.teams;
         if self.chunk >= chunks {
-            self.chunk = team;
+            self.chunk = 0;
             self.slot += 1;
         }
         (address, bytes as u32)
