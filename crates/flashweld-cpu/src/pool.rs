@@ -113,9 +113,9 @@ impl Seat {
     }
 }
 
-/// A quarter of `items` from the front, and the rest. Neither is less than a grain, unless the rest is empty.
+/// Half of `items` from the front, and the rest. Neither is less than a grain, unless the rest is empty.
 fn cut_front(items: Range<usize>, grain: usize) -> [Range<usize>; 2] {
-    let middle = if items.len() < 2 * grain { items.end } else { items.start + grain.max(items.len() / 4) };
+    let middle = if items.len() < 2 * grain { items.end } else { items.start + grain.max(items.len() / 2) };
     [items.start..middle, middle..items.end]
 }
 
@@ -133,21 +133,27 @@ impl Iterator for Items<'_> {
         if self.held.is_empty() {
             self.held = self.take_more()?;
         }
-        self.taken += 1;
         self.held.next()
     }
 }
 
 impl Items<'_> {
-    fn take_more(&self) -> Option<Range<usize>> {
+    /// As many consecutive items as this thread takes at once.
+    pub fn next_run(&mut self) -> Option<Range<usize>> {
+        Some(mem::take(&mut self.held)).filter(|run| !run.is_empty()).or_else(|| self.take_more())
+    }
+
+    fn take_more(&mut self) -> Option<Range<usize>> {
         let (before, from_own) = self.seats.split_at(self.own);
         let (own, after) = from_own.split_first()?;
-        own.take(|items| cut_front(items, self.grain)).or_else(|| {
+        let run = own.take(|items| cut_front(items, self.grain)).or_else(|| {
             let stolen = after.iter().chain(before).find_map(|seat| seat.take(|items| cut_back(items, self.grain)))?;
             let [taken, rest] = cut_front(stolen, self.grain);
             own.share.store(encode(rest), Release);
             Some(taken)
-        })
+        })?;
+        self.taken += run.len();
+        Some(run)
     }
 }
 
@@ -184,7 +190,7 @@ impl Pool {
     ) {
         let (threads, grain) = self.shared.threads_and_grain(items, item_bytes);
         if threads == 1 {
-            return job(&mut Items { held: 0..items, seats: &[], own: 0, grain, taken: 0 });
+            return job(&mut Items { held: 0..items, seats: &[], own: 0, grain, taken: items });
         }
         let fresh = [
             [ptr::from_ref(&job).addr(), size_of_val(&job)],
@@ -257,7 +263,8 @@ impl Shared {
     /// Runs the job of a step, starting with the items `first`, and returns how many it took.
     fn work(&self, step: &Step<'_>, own: usize, first: Range<usize>, lookahead: &mut Lookahead) -> usize {
         let abort_on_panic = Abort;
-        let mut items = Items { held: first, seats: &self.seats[..step.threads], own, grain: step.grain, taken: 0 };
+        let (seats, taken) = (&self.seats[..step.threads], first.len());
+        let mut items = Items { held: first, seats, own, grain: step.grain, taken };
         (step.job)(&mut items);
         let Forecast { items: next_items, item_bytes, .. } = step.forecast;
         lookahead
@@ -338,7 +345,7 @@ mod tests {
         let (mut pool, done) = (Pool::new(2).unwrap(), AtomicUsize::new(0));
         pool.split(ITEMS, MIN_SHARE_BYTES, |items| {
             for item in items {
-                while item == 0 && done.load(Relaxed) < ITEMS * 3 / 4 {
+                while item == 0 && done.load(Relaxed) < ITEMS * 2 / 3 {
                     thread::yield_now();
                 }
                 done.fetch_add(1, Relaxed);

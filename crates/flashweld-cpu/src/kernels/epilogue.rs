@@ -26,17 +26,17 @@ const TILE_PAIRS: usize = TILE_ROWS / 2;
 #[derive(Clone, Copy)]
 pub(super) struct Products {
     epilogue: Epilogue,
-    /// Those of each matrix that has items of its own, and then zeros.
+    /// Those of each matrix, and then zeros.
     rows: [usize; 3],
 }
 
 impl Products {
     pub fn new(epilogue: Epilogue, rows: &[usize]) -> Self {
-        Self { epilogue, rows: if let Ok(qkv) = rows.try_into() { qkv } else { [rows[0], 0, 0] } }
+        Self { epilogue, rows: padded(rows, 0) }
     }
 
     pub fn items(&self) -> usize {
-        self.rows.iter().map(|rows| rows.div_ceil(TILE_ROWS)).sum()
+        (0..3).map(|matrix| self.first_item(matrix) + self.rows[matrix].div_ceil(TILE_ROWS)).fold(0, usize::max)
     }
 
     /// The item that has the first tile of a matrix.
@@ -47,15 +47,13 @@ impl Products {
         }
     }
 
-    /// The matrices of an item, and its tile in each.
+    /// The tiles that a run of items has in each matrix.
     #[inline(always)]
-    pub fn locate(&self, item: usize) -> (Range<usize>, usize) {
-        let (mut matrix, mut tile) = (0, item);
-        while tile * TILE_ROWS >= self.rows[matrix] {
-            tile -= self.rows[matrix].div_ceil(TILE_ROWS);
-            matrix += 1;
-        }
-        (matrix..matrix + 1 + usize::from(matches!(self.epilogue, Epilogue::Gate(_))), tile)
+    pub fn tiles(&self, run: Range<usize>) -> [Range<usize>; 3] {
+        from_fn(|matrix| {
+            let (first, count) = (self.first_item(matrix), self.rows[matrix].div_ceil(TILE_ROWS));
+            run.start.saturating_sub(first).min(count)..run.end.saturating_sub(first).min(count)
+        })
     }
 }
 
@@ -92,24 +90,26 @@ impl<'a> Outputs<'a> {
         }
     }
 
-    /// Finishes one token's products of a tile of `matrix`. Only a gate uses the second of `products`.
+    /// Finishes one token's products of a tile of `matrix`. The gate's wait in the output for up's.
     ///
     /// # Safety
-    /// No other thread has this tile of this matrix.
+    /// No other thread has the item of this tile.
     #[inline(always)]
-    pub unsafe fn finish<S: Simd>(&self, simd: S, matrix: usize, tile: usize, token: usize, products: [&Rows; 2]) {
+    pub unsafe fn finish<S: Simd>(&self, simd: S, matrix: usize, tile: usize, token: usize, products: &Rows) {
         let (rows, first) = (self.products.rows[matrix], tile * TILE_ROWS);
         let count = TILE_ROWS.min(rows - first);
         if let Epilogue::Qkv(qkv) = &self.products.epilogue {
             // SAFETY: the caller has these rows to itself.
-            return unsafe { self.finish_qkv(qkv, matrix, first..first + count, token, products[0]) };
+            return unsafe { self.finish_qkv(qkv, matrix, first..first + count, token, products) };
         }
         // SAFETY: the caller has these rows to itself.
         let output = unsafe { self.floats[0].part_mut(token * rows + first, count) };
-        let product = simd.load(products[0]);
+        let product = simd.load(products);
         let result = match self.products.epilogue {
             Epilogue::Add => simd.add(simd.load_padded(output, 0.0), product),
-            Epilogue::Gate(activation) => simd.mul(activate(simd, activation, product), simd.load(products[1])),
+            Epilogue::Gate(activation) if matrix == 1 => {
+                simd.mul(activate(simd, activation, simd.load_padded(output, 0.0)), product)
+            }
             _ => product,
         };
         simd.store(result, output);
@@ -226,33 +226,48 @@ pub(super) struct Finish<S> {
     pub products: Products,
 }
 
+impl<S: Simd> Finish<S> {
+    /// Gathers a tile of each token's products into packed order, and finishes it.
+    ///
+    /// # Safety
+    /// No other thread has the item of this tile.
+    unsafe fn finish_tile(&self, source: &[f32], matrix: usize, tile: usize, outputs: &Outputs<'_>) {
+        let (simd, rows) = (self.simd, self.products.rows[matrix]);
+        let order =
+            if let Epilogue::Qkv(qkv) = self.products.epilogue { qkv.row_order(matrix) } else { RowOrder::Natural };
+        // Lanes past the last row repeat it, and are not stored.
+        let natural: [usize; TILE_ROWS] = from_fn(|lane| order.source_row((tile * TILE_ROWS + lane).min(rows - 1)));
+        for (token, source) in source.chunks_exact(rows).enumerate() {
+            let products = natural.map(|row| source[row]);
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    // SAFETY: the caller has this item to itself.
+                    unsafe { outputs.finish(simd, matrix, tile, token, &products) }
+                },
+            );
+        }
+    }
+}
+
 impl<S: Simd> Routine for Finish<S> {
     fn description(&self) -> String {
         format!("a projection's epilogue, {TILE_ROWS} rows an item")
     }
 
     unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
-        let Self { simd, tokens, ref products } = *self;
+        let Self { tokens, ref products, .. } = *self;
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
         let sources = [0, 1, 2].map(|index| views.read::<f32>(Role::Matrix(index)));
         let outputs = Outputs::new(views, products, tokens);
         pool.split(products.items(), tokens * size_of::<[Rows; 2]>(), |items| {
-            for (matrices, tile) in items.map(|item| products.locate(item)) {
-                let (matrix, rows) = (matrices.start, products.rows[matrices.start]);
-                let order =
-                    if let Epilogue::Qkv(qkv) = products.epilogue { qkv.row_order(matrix) } else { RowOrder::Natural };
-                // Lanes past the last row repeat it, and are not stored.
-                let natural: [usize; TILE_ROWS] =
-                    from_fn(|lane| order.source_row((tile * TILE_ROWS + lane).min(rows - 1)));
-                for token in 0..tokens {
-                    let [first, second] =
-                        [matrix, matrices.end - 1].map(|index| natural.map(|row| sources[index][token * rows + row]));
-                    simd.vectorize(
+            while let Some(run) = items.next_run() {
+                for (matrix, tiles) in products.tiles(run).into_iter().enumerate() {
+                    for tile in tiles {
                         // SAFETY: the pool gives each item to one thread.
-                        #[inline(always)]
-                        || unsafe { outputs.finish(simd, matrix, tile, token, [&first, &second]) },
-                    );
+                        unsafe { self.finish_tile(sources[matrix], matrix, tile, &outputs) };
+                    }
                 }
             }
         });

@@ -1,7 +1,10 @@
 //! One to three matrices times a batch of tokens, then an epilogue.
 //!
 //! The first step norms and quantizes each token into the workspace. In the second an item is a tile, or gate's and
-//! up's tiles of the same rows, and each thread streams through a contiguous run of them.
+//! up's tiles of the same rows, and a thread takes a run of items one matrix after the other: memory delivers one long
+//! stream faster than two that take turns.
+
+use std::ops::Range;
 
 use flashweld_core::{
     MatrixShape,
@@ -102,31 +105,36 @@ impl<S: Simd> Project<S> {
         }
     }
 
-    /// Multiplies the tiles of one item by the staged tokens `first..first + count`, and finishes their products.
+    /// Multiplies some tiles of a matrix by the staged tokens, and finishes their products.
     ///
     /// # Safety
-    /// No other thread has this item.
+    /// No other thread has the items of these tiles.
     #[inline(always)]
-    unsafe fn multiply(&self, item: usize, weights: &[&[u8]; 3], batch: &Batch<'_>, outputs: &Outputs<'_>) {
-        let (matrices, tile) = self.products.locate(item);
-        let mut products = [[[0.0; TILE_ROWS]; TILE_TOKENS]; 2];
-        for slot in (0..batch.count).step_by(TILE_TOKENS) {
-            let count = TILE_TOKENS.min(batch.count - slot);
-            let input = Activations {
-                floats: &batch.input.floats[slot * self.float_stride..],
-                blocks: &batch.input.blocks[slot * self.block_stride..],
-                ..batch.input
-            };
-            for (products, index) in products.iter_mut().zip(matrices.clone()) {
-                let shape = self.matrices[index].as_ref().expect("each product has a matrix");
-                let tile_bytes = self.forecast.matrices[index].tile_bytes;
-                let tile = &weights[index][tile * tile_bytes..][..tile_bytes];
-                tile::multiply(self.simd, shape, tile, &input, &mut products[..count]);
-            }
-            for offset in 0..count {
-                let products = [&products[0][offset], &products[1][offset]];
-                // SAFETY: the caller has this item to itself.
-                unsafe { outputs.finish(self.simd, matrices.start, tile, batch.first + slot + offset, products) };
+    unsafe fn multiply(
+        &self,
+        matrix: usize,
+        tiles: Range<usize>,
+        packed: &[u8],
+        batch: &Batch<'_>,
+        outputs: &Outputs<'_>,
+    ) {
+        let (Some(shape), tile_bytes) = (&self.matrices[matrix], self.forecast.matrices[matrix].tile_bytes) else {
+            return;
+        };
+        let mut products = [[0.0; TILE_ROWS]; TILE_TOKENS];
+        for tile in tiles {
+            for slot in (0..batch.count).step_by(TILE_TOKENS) {
+                let products = &mut products[..TILE_TOKENS.min(batch.count - slot)];
+                let input = Activations {
+                    floats: &batch.input.floats[slot * self.float_stride..],
+                    blocks: &batch.input.blocks[slot * self.block_stride..],
+                    ..batch.input
+                };
+                tile::multiply(self.simd, shape, &packed[tile * tile_bytes..][..tile_bytes], &input, products);
+                for (token, products) in (batch.first + slot..).zip(&*products) {
+                    // SAFETY: the caller has this item to itself.
+                    unsafe { outputs.finish(self.simd, matrix, tile, token, products) };
+                }
             }
         }
     }
@@ -190,9 +198,11 @@ impl<S: Simd> Routine for Project<S> {
                 simd.vectorize(
                     #[inline(always)]
                     || {
-                        for item in items {
-                            // SAFETY: the pool gives each item to one thread.
-                            unsafe { self.multiply(item, &weights, &batch, &outputs) };
+                        while let Some(run) = items.next_run() {
+                            for (matrix, tiles) in self.products.tiles(run).into_iter().enumerate() {
+                                // SAFETY: the pool gives each item to one thread.
+                                unsafe { self.multiply(matrix, tiles, weights[matrix], &batch, &outputs) };
+                            }
                         }
                     },
                 );
