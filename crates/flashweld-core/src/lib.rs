@@ -1,6 +1,7 @@
 //! What flashweld's back ends share: weight formats, the description of each op, errors, and the interface that a
 //! back end implements. Applications use the `flashweld` crate, which re-exports what they need from here.
 
+pub mod attention;
 pub mod backend;
 mod blocks;
 mod error;

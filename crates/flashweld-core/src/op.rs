@@ -2,7 +2,13 @@
 //!
 //! Activations are f32 with one token after another. [`crate::operand`] lists what each op reads and writes.
 
-use crate::{MatrixShape, Result, Rope, RowOrder, layout::GROUP_CODES, require, sampling::Sampling};
+use crate::{
+    MatrixShape, Result, Rope, RowOrder,
+    attention::{Attention, Dtype, MAX_LENGTH},
+    layout::GROUP_CODES,
+    require,
+    sampling::Sampling,
+};
 
 /// The tokens of a KV-cache page. A pool of keys or of values is f16, indexed by page, KV head, token, dimension.
 pub const PAGE_TOKENS: usize = 64;
@@ -32,6 +38,10 @@ pub enum Op {
     /// Each token's query attends to cached keys `0..=position`. A token at [`NO_POSITION`] gets zeros, and one whose
     /// position is past its page table, or whose pages are not all in the pool, gets NaN.
     Attend { tokens: usize, heads: Heads, scale: f32 },
+    /// Attention for any number of queries.
+    Attention(Attention),
+    /// Joins two partial attention outputs by their log-sum-exps. A part at -∞ adds nothing, whatever it holds.
+    Merge { dtype: Dtype, rows: usize, dim: usize },
     /// Looks up rows of a matrix as floats. A token past the last row gets NaN.
     Embed { tokens: usize, matrix: MatrixShape },
     /// Draws a token from each row of logits, then adds one to the row's counter. NaN logits are never drawn, and a
@@ -256,13 +266,15 @@ impl Op {
             Self::Quantize { .. } => "quantize",
             Self::RmsNorm { .. } => "RMSNorm",
             Self::Attend { .. } => "decode attention",
+            Self::Attention(_) => "attention",
+            Self::Merge { .. } => "merge attention",
             Self::Embed { .. } => "embed",
             Self::Sample { .. } => "sample",
             Self::Scan { .. } => "scan",
         }
     }
 
-    /// The tokens that the op works on.
+    /// The tokens that the op works on, or 1 for an op that counts its work otherwise.
     pub const fn tokens(&self) -> usize {
         match *self {
             Self::Project(Projection { tokens, .. })
@@ -272,7 +284,7 @@ impl Op {
             | Self::Attend { tokens, .. }
             | Self::Embed { tokens, .. }
             | Self::Sample { tokens, .. } => tokens,
-            Self::Scan { .. } => 1,
+            Self::Attention(_) | Self::Merge { .. } | Self::Scan { .. } => 1,
         }
     }
 
@@ -299,6 +311,15 @@ impl Op {
                 let dim = heads.dim;
                 require!(op, dim.is_multiple_of(8), "the head dimension must be a multiple of 8, not {dim}");
                 require!(op, scale.is_finite(), "the scale must be finite, not {scale}");
+            }
+            Self::Attention(ref attention) => attention.validate()?,
+            Self::Merge { rows, dim, .. } => {
+                require!(op, (1..=MAX_LENGTH).contains(&rows), "there must be 1 to {MAX_LENGTH} rows, not {rows}");
+                require!(
+                    op,
+                    (1..=MAX_HEAD_DIM).contains(&dim),
+                    "a row must have 1 to {MAX_HEAD_DIM} elements, not {dim}"
+                );
             }
             Self::Embed { matrix, .. } => matrix.validate(op)?,
             Self::Sample { vocabulary, sampling, .. } => {

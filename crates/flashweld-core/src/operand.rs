@@ -4,6 +4,7 @@ use std::{ops::Index, sync::Arc};
 
 use crate::{
     Error, Result,
+    attention::{Attention, Keys, MaskKind, Queries},
     backend::Memory,
     layout::GROUP_CODES,
     op::{Epilogue, Heads, InputForm, Op, QkvEpilogue, SCAN_OUTPUTS},
@@ -17,7 +18,7 @@ pub const MAX_ELEMENTS: usize = u32::MAX as usize;
 /// What an operand is to its op.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Role {
-    /// f32 activations, queries or logits, or the words to scan.
+    /// Activations, queries or logits, or the words to scan.
     Input,
     /// Q8_1 codes: i8, by token and column.
     Codes,
@@ -27,7 +28,7 @@ pub enum Role {
     Norm,
     /// Packed matrix 0, 1 or 2. For [`Op::Finish`] it is that matrix's f32 product, by token and natural row.
     Matrix(u8),
-    /// The f32 biases of Q, K and V end to end, in natural row order.
+    /// The f32 biases of Q, K and V end to end, in natural row order, or attention's bias.
     Bias,
     /// [`crate::rope_turns`] of each rotated pair.
     Turns,
@@ -37,12 +38,30 @@ pub enum Role {
     PageTable,
     /// u32 token ids.
     Tokens,
-    /// f32 results, or Q, or the words of a scan.
+    /// Results, or Q, or the words of a scan.
     Output,
-    /// The f16 pool of keys, or f32 keys by token.
+    /// The keys, or their pool.
     Keys,
-    /// The f16 pool of values, or f32 values by token.
+    /// The values, or their pool.
     Values,
+    /// The f32 logarithm of each softmax's denominator.
+    LogSumExp,
+    /// The u32 start of each sequence's packed queries, and the end of the last.
+    QueryOffsets,
+    /// The same for packed keys.
+    KeyOffsets,
+    /// The u32 length of each sequence's padded or paged keys.
+    KeyLengths,
+    /// The bytes of a boolean mask.
+    Mask,
+    /// ALiBi's f32 slope for each head.
+    Slopes,
+    /// The f32 sink of each head.
+    Sinks,
+    /// Partial output 0 or 1.
+    Part(u8),
+    /// Its f32 log-sum-exp.
+    PartLogSumExp(u8),
     /// Bytes with any content, as many as the kernel asked for.
     Scratch,
     /// u32s that are zero before a launch, and that it leaves zero.
@@ -50,7 +69,7 @@ pub enum Role {
 }
 
 impl Role {
-    const COUNT: usize = 17;
+    const COUNT: usize = 28;
 
     const fn slot(self) -> usize {
         match self {
@@ -69,6 +88,15 @@ impl Role {
             Self::Values => 14,
             Self::Scratch => 15,
             Self::Counters => 16,
+            Self::LogSumExp => 17,
+            Self::QueryOffsets => 18,
+            Self::KeyOffsets => 19,
+            Self::KeyLengths => 20,
+            Self::Mask => 21,
+            Self::Slopes => 22,
+            Self::Sinks => 23,
+            Self::Part(index) => 24 + index as usize,
+            Self::PartLogSumExp(index) => 26 + index as usize,
         }
     }
 
@@ -92,6 +120,17 @@ impl Role {
             "values",
             "workspace",
             "workspace counters",
+            "log_sum_exp",
+            "query_offsets",
+            "key_offsets",
+            "key_lengths",
+            "mask",
+            "slopes",
+            "sinks",
+            "first part",
+            "second part",
+            "first part's log-sum-exp",
+            "second part's log-sum-exp",
         ];
         NAMES[self.slot()]
     }
@@ -155,13 +194,22 @@ pub struct Need {
     pub role: Role,
     element_bytes: usize,
     elements: usize,
-    /// Pools and page tables are any positive multiple of `elements` long.
-    repeats: bool,
+    fit: Fit,
+}
+
+/// How an operand's length compares with what is needed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Fit {
+    Exactly,
+    /// Pools and page tables are any positive multiple of it.
+    Multiple,
+    /// A strided tensor may end before its view does.
+    AtLeast,
 }
 
 impl Need {
     fn exactly(role: Role, element_bytes: usize, elements: usize) -> Self {
-        Self { role, element_bytes, elements, repeats: false }
+        Self { role, element_bytes, elements, fit: Fit::Exactly }
     }
 
     fn words(role: Role, elements: usize) -> Self {
@@ -169,7 +217,16 @@ impl Need {
     }
 
     fn repeated(self) -> Self {
-        Self { repeats: true, ..self }
+        Self { fit: Fit::Multiple, ..self }
+    }
+
+    fn at_least(role: Role, element_bytes: usize, elements: usize) -> Self {
+        Self { role, element_bytes, elements, fit: Fit::AtLeast }
+    }
+
+    /// Whether this is one of two pools, which must be equally long.
+    pub fn is_value_pool(&self) -> bool {
+        self.role == Role::Values && self.fit == Fit::Multiple
     }
 
     /// Refuses a length that the op's sizes make too long to index.
@@ -180,14 +237,16 @@ impl Need {
     /// Checks the length of the operand.
     pub fn check(&self, op: &'static str, span: &Span) -> Result<()> {
         let (operand, expected, actual) = (self.role.name(), self.elements, span.bytes / self.element_bytes);
-        if !self.repeats && span.bytes != expected * self.element_bytes {
-            return Err(Error::Length { op, operand, expected, actual });
+        match self.fit {
+            Fit::Exactly if actual == expected => Ok(()),
+            Fit::AtLeast if actual >= expected => Ok(()),
+            Fit::Multiple if actual > 0 && actual.is_multiple_of(expected) => self.within_limit(op, actual),
+            Fit::Multiple => {
+                let reason = format!("has {actual} elements, but needs a positive multiple of {expected}");
+                Err(Error::Operand { op, operand, reason })
+            }
+            Fit::Exactly | Fit::AtLeast => Err(Error::Length { op, operand, expected, actual }),
         }
-        if actual == 0 || !actual.is_multiple_of(expected) {
-            let reason = format!("has {actual} elements, but needs a positive multiple of {expected}");
-            return Err(Error::Operand { op, operand, reason });
-        }
-        self.within_limit(op, actual)
     }
 
     fn within_limit(&self, op: &'static str, elements: usize) -> Result<()> {
@@ -234,6 +293,14 @@ impl Op {
                 let own = [floats(Role::Input, width), floats(Role::Output, width), floats(Role::Positions, 1)];
                 [own, cache_needs(heads, tokens)].concat()
             }
+            Self::Attention(ref attention) => attention_needs(attention),
+            Self::Merge { dtype, rows, dim } => {
+                let outputs = [Role::Part(0), Role::Part(1), Role::Output]
+                    .map(|role| Need::exactly(role, dtype.bytes(), rows * dim));
+                let statistics = [Role::PartLogSumExp(0), Role::PartLogSumExp(1), Role::LogSumExp]
+                    .map(|role| Need::words(role, rows));
+                [outputs, statistics].concat()
+            }
             Self::Embed { matrix, .. } => {
                 vec![packed(0, &matrix), floats(Role::Tokens, 1), floats(Role::Output, matrix.columns)]
             }
@@ -243,6 +310,31 @@ impl Op {
             Self::Scan { words } => vec![Need::words(Role::Input, words), Need::words(Role::Output, SCAN_OUTPUTS)],
         }
     }
+}
+
+fn attention_needs(attention: &Attention) -> Vec<Need> {
+    let Attention { batch, heads, .. } = *attention;
+    let (bytes, extents, strides) = (attention.dtype.bytes(), attention.extents(), attention.tensor_strides());
+    let tensor = |index: usize, role, bytes| Need::at_least(role, bytes, extents[index].span(strides[index]));
+    let roles = [Role::Input, Role::Keys, Role::Values, Role::Output];
+    let mut needs: Vec<_> = roles.into_iter().enumerate().map(|(index, role)| tensor(index, role, bytes)).collect();
+    needs.extend(attention.log_sum_exp.then(|| tensor(4, Role::LogSumExp, 4)));
+    needs.extend(matches!(attention.queries, Queries::Packed(_)).then(|| Need::words(Role::QueryOffsets, batch + 1)));
+    match attention.keys {
+        Keys::Each(_) => {}
+        Keys::Padded(_) => needs.push(Need::words(Role::KeyLengths, batch)),
+        Keys::Packed(_) => needs.push(Need::words(Role::KeyOffsets, batch + 1)),
+        Keys::Paged { table_width, .. } => {
+            needs.extend([Need::words(Role::KeyLengths, batch), Need::words(Role::PageTable, batch * table_width)]);
+        }
+    }
+    needs.extend(attention.mask.map(|mask| match mask.kind {
+        MaskKind::Boolean => Need::at_least(Role::Mask, 1, attention.mask_span(&mask)),
+        MaskKind::Bias => Need::at_least(Role::Bias, bytes, attention.mask_span(&mask)),
+    }));
+    needs.extend(attention.alibi.then(|| Need::words(Role::Slopes, heads)));
+    needs.extend(attention.sinks.then(|| Need::words(Role::Sinks, heads)));
+    needs
 }
 
 fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {

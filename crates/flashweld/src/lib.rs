@@ -23,13 +23,15 @@
 //! # Ok::<(), flashweld::Error>(())
 //! ```
 //!
-//! Activations are f32, one token after another.
+//! Except in [`Attention`], activations are f32, one token after another.
 //!
 //! | op | computes |
 //! |---|---|
 //! | [`Matmul`] | Weights × activations, with an optional RMSNorm before it and a residual after it |
 //! | [`Qkv`] | RMSNorm, the Q, K and V projections, bias, RoPE and the cache write |
 //! | [`GateUp`] | RMSNorm, the gate and up projections, and SwiGLU or GeGLU |
+//! | [`Attention`] | Flash attention with any masks, lengths and layouts, planned by [`Plan::attention`] |
+//! | [`MergeAttention`] | Attention over two sets of keys, from the results over each |
 //! | [`DecodeAttention`] | One query a token over a paged f16 cache |
 //! | [`Quantize`] | Activations to Q8_1, which the projections also accept |
 //! | [`RmsNorm`], [`Gate`], [`RopeCache`] | The parts of the fused ops, on their own |
@@ -47,6 +49,10 @@ pub use buffer::{Buffer, View, ViewMut};
 pub use device::{Device, Selection};
 pub use flashweld_core::{
     Error, Matrix, MatrixShape, Result, Rope, RopePairing, WeightType,
+    attention::{
+        Algorithm, Attention, AttentionStrides, Corner, Dtype, Element, Extent, Keys, Mask, MaskKind, Queries, Strides,
+        Switch, Window,
+    },
     backend::{DeviceInfo, DeviceKind},
     op::{Activation, Heads, InputForm, MatmulKernel, NO_POSITION, PAGE_TOKENS, QkvEpilogue},
     sampling::Sampling,

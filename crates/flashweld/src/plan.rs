@@ -123,6 +123,7 @@ impl Binder<'_> {
         }
         if let (Some(keys), Some(values)) = (operands.get(Role::Keys), operands.get(Role::Values))
             && keys.bytes != values.bytes
+            && self.needs.iter().any(Need::is_value_pool)
         {
             let reason = format!("has {} bytes, but `keys` has {}", values.bytes, keys.bytes);
             return Err(self.refuse(Role::Values, reason));

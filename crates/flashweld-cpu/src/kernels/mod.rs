@@ -67,6 +67,7 @@ impl<S: Simd> Planner for S {
             Op::Sample { tokens, vocabulary, sampling } => {
                 Box::new(sample::Sample { simd, tokens, vocabulary, sampling, slots: threads.min(tokens) })
             }
+            Op::Attention(_) | Op::Merge { .. } => unreachable!(),
             Op::Scan { .. } => Box::new(scan::Scan { simd }),
         }
     }

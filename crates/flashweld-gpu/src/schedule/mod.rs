@@ -115,6 +115,7 @@ impl Schedule {
                     .with(Setting::LogMinP, sampling.min_p.ln().max(f32::MIN).to_bits())
                     .with(Setting::NoiseKey, sampling.key()),
             ),
+            Op::Attention(_) | Op::Merge { .. } => unreachable!(),
             Op::Scan { .. } => Self::single(Launch::new(Scan { target }, SCAN_OUTPUTS, tokens)),
         }
     }

@@ -1,65 +1,146 @@
 use flashweld_core::{op::Op, operand::Role};
 
-use crate::{Device, Heads, Plan, Result, Stream, View, ViewMut, Workspace, f16};
+use crate::{Attention, Buffer, Device, Dtype, Element, Plan, Result, Stream, View, ViewMut, Workspace, plan::Binder};
 
-/// Attention of one query a token over a paged f16 cache: `softmax(scale * q · keys) × values`.
-///
-/// A token at position `p` sees keys `0..=p` of its sequence. Positions and page tables are read on the device, so one
-/// plan, and one captured graph, serves every length. A token at [`crate::NO_POSITION`] gets zeros. One whose position
-/// is past its row of the table, or whose pages are not all in the pool, gets NaN.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct DecodeAttention {
-    /// The queries. They may belong to different sequences, or be consecutive tokens of one.
-    pub tokens: usize,
-    /// The heads. Their dimension is a multiple of 8.
-    pub heads: Heads,
-    /// Multiplies each score.
-    pub scale: f32,
+/// What an [`Attention`] reads and writes. Each `Option` is `Some` exactly when the descriptor uses it. A strided
+/// tensor's view starts at its first element, and reaches at least to its last.
+pub struct AttentionViews<'a, T> {
+    /// The queries.
+    pub queries: View<'a, T>,
+    /// The keys.
+    pub keys: View<'a, T>,
+    /// The values.
+    pub values: View<'a, T>,
+    /// Gets the result.
+    pub output: ViewMut<'a, T>,
+    /// Gets the logarithm of each softmax's denominator.
+    pub log_sum_exp: Option<ViewMut<'a, f32>>,
+    /// Where each sequence starts among packed queries, and where the last one ends.
+    pub query_offsets: Option<View<'a, u32>>,
+    /// The same for packed keys.
+    pub key_offsets: Option<View<'a, u32>>,
+    /// How many padded or paged keys each sequence has.
+    pub key_lengths: Option<View<'a, u32>>,
+    /// A row of page numbers for each sequence.
+    pub page_table: Option<View<'a, u32>>,
+    /// A [`crate::MaskKind::Boolean`] mask.
+    pub mask: Option<View<'a, u8>>,
+    /// A [`crate::MaskKind::Bias`] mask.
+    pub bias: Option<View<'a, T>>,
+    /// ALiBi's slope for each head.
+    pub slopes: Option<View<'a, f32>>,
+    /// The sink of each head.
+    pub sinks: Option<View<'a, f32>>,
 }
 
-/// One layer's cache. A pool holds any number of pages, and is indexed by page, KV head, token within the page
-/// ([`crate::PAGE_TOKENS`]) and dimension. Slots past a token's position may hold anything, NaN included.
-#[derive(Clone, Copy)]
-pub struct PagedKv<'a> {
-    /// The pool of keys.
-    pub keys: View<'a, f16>,
-    /// The pool of values, as long as that of keys.
-    pub values: View<'a, f16>,
-    /// An equally long row for each token. Entry `i` is the page of positions `64 * i..64 * (i + 1)`.
-    pub page_table: View<'a, u32>,
-    /// Each token's position in its sequence.
-    pub positions: View<'a, u32>,
+impl<'a, T> AttentionViews<'a, T> {
+    /// The views that every call has.
+    pub fn new([queries, keys, values]: [View<'a, T>; 3], output: ViewMut<'a, T>) -> Self {
+        Self {
+            queries,
+            keys,
+            values,
+            output,
+            log_sum_exp: None,
+            query_offsets: None,
+            key_offsets: None,
+            key_lengths: None,
+            page_table: None,
+            mask: None,
+            bias: None,
+            slopes: None,
+            sinks: None,
+        }
+    }
 }
 
-impl DecodeAttention {
-    /// Attention with the usual scale of `1 / sqrt(dim)`.
-    pub fn new(heads: Heads, tokens: usize) -> Self {
-        Self { tokens, heads, scale: (heads.dim as f32).sqrt().recip() }
+impl Plan<Attention> {
+    /// Validates the descriptor and compiles its kernels: all that any lengths could need, so that planning it again
+    /// with other lengths compiles nothing, and takes microseconds.
+    pub fn attention(device: &Device, descriptor: Attention) -> Result<Self> {
+        Plan::new(device, descriptor, &Op::Attention(descriptor))
     }
 
-    /// Validates the descriptor and compiles its kernel.
-    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
-        Plan::new(device, self, &Op::Attend { tokens: self.tokens, heads: self.heads, scale: self.scale })
-    }
-}
-
-impl Plan<DecodeAttention> {
-    /// Attends. `queries` and `output` are indexed by token, head and dimension.
-    pub fn run(
+    /// Attends.
+    pub fn run<T: Element>(
         &self,
         stream: &Stream,
-        queries: View<'_, f32>,
-        cache: PagedKv<'_>,
-        output: ViewMut<'_, f32>,
+        views: AttentionViews<'_, T>,
         workspace: &mut Workspace,
     ) -> Result<()> {
-        self.bind()
-            .add(Role::Input, queries)?
-            .add(Role::Keys, cache.keys)?
-            .add(Role::Values, cache.values)?
-            .add(Role::PageTable, cache.page_table)?
-            .add(Role::Positions, cache.positions)?
-            .add(Role::Output, output.as_view())?
+        let (mut binder, descriptor) = (self.bind(), self.descriptor());
+        require_dtype::<T>(&binder, descriptor.dtype)?;
+        binder
+            .add(Role::Input, views.queries)?
+            .add(Role::Keys, views.keys)?
+            .add(Role::Values, views.values)?
+            .add(Role::Output, views.output.as_view())?
+            .add_some(Role::LogSumExp, views.log_sum_exp.as_ref().map(ViewMut::as_view))?
+            .add_some(Role::QueryOffsets, views.query_offsets)?
+            .add_some(Role::KeyOffsets, views.key_offsets)?
+            .add_some(Role::KeyLengths, views.key_lengths)?
+            .add_some(Role::PageTable, views.page_table)?
+            .add_some(Role::Mask, views.mask)?
+            .add_some(Role::Bias, views.bias)?
+            .add_some(Role::Slopes, views.slopes)?
+            .add_some(Role::Sinks, views.sinks)?
             .run_with(stream, workspace)
+    }
+}
+
+/// Plans and runs an [`Attention`] that needs only queries, keys and values, into a new buffer.
+pub fn attention<T: Element>(stream: &Stream, descriptor: Attention, inputs: [View<'_, T>; 3]) -> Result<Buffer<T>> {
+    let device = stream.device();
+    let plan = Plan::attention(device, descriptor)?;
+    let mut output = Buffer::zeros(device, descriptor.extents()[3].span(descriptor.tensor_strides()[3]))?;
+    plan.run(
+        stream,
+        AttentionViews::new(inputs, output.view_mut()),
+        &mut Workspace::new(device, plan.workspace_bytes())?,
+    )?;
+    Ok(output)
+}
+
+fn require_dtype<T: Element>(binder: &Binder<'_>, dtype: Dtype) -> Result<()> {
+    if T::DTYPE != dtype {
+        return Err(binder.refuse(Role::Output, format!("is {:?}, but the plan is for {dtype:?}", T::DTYPE)));
+    }
+    Ok(())
+}
+
+/// Joins the attention of the same queries over two sets of keys into their attention over both, by the log-sum-exps.
+/// A part whose log-sum-exp is -∞ adds nothing, whatever its output holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct MergeAttention {
+    /// The type of the outputs.
+    pub dtype: Dtype,
+    /// The queries times the heads, in any order that all the operands share.
+    pub rows: usize,
+    /// The elements of a row.
+    pub dim: usize,
+}
+
+impl MergeAttention {
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        Plan::new(device, self, &Op::Merge { dtype: self.dtype, rows: self.rows, dim: self.dim })
+    }
+}
+
+impl Plan<MergeAttention> {
+    /// Each part, and the result, is a contiguous output with its log-sum-exp.
+    pub fn run<T: Element>(
+        &self,
+        stream: &Stream,
+        parts: [(View<'_, T>, View<'_, f32>); 2],
+        output: ViewMut<'_, T>,
+        log_sum_exp: ViewMut<'_, f32>,
+    ) -> Result<()> {
+        let mut binder = self.bind();
+        require_dtype::<T>(&binder, self.descriptor().dtype)?;
+        for (index, (part, statistic)) in (0..).zip(parts) {
+            binder.add(Role::Part(index), part)?.add(Role::PartLogSumExp(index), statistic)?;
+        }
+        binder.add(Role::Output, output.as_view())?.add(Role::LogSumExp, log_sum_exp.as_view())?.run(stream)
     }
 }

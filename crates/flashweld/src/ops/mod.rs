@@ -2,6 +2,7 @@
 
 mod activations;
 mod attention;
+mod decode_attention;
 mod gate_up;
 mod matmul;
 mod qkv;
@@ -9,7 +10,8 @@ mod scan;
 mod tokens;
 
 pub use activations::{Input, Quantize, RmsNorm};
-pub use attention::{DecodeAttention, PagedKv};
+pub use attention::{AttentionViews, MergeAttention, attention};
+pub use decode_attention::{DecodeAttention, PagedKv};
 pub use gate_up::{Gate, GateUp};
 pub use matmul::{Matmul, matmul};
 pub use qkv::{KvOutput, Qkv, QkvViews, RopeCache};

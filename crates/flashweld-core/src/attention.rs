@@ -1,0 +1,421 @@
+//! What an attention call computes. Every algorithm and back end follows this one descriptor.
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::{Result, op::MAX_HEAD_DIM, operand::MAX_ELEMENTS, require};
+
+const OP: &str = "attention";
+/// The most sequences, queries or keys, so that sums and differences of positions fit 32 bits.
+pub const MAX_LENGTH: usize = 1 << 28;
+/// The most heads.
+const MAX_HEADS: usize = 1 << 12;
+/// The most scores that [`Algorithm::Naive`] keeps: 8 GiB of them.
+pub const MAX_NAIVE_SCORES: usize = 1 << 31;
+
+/// A floating-point element type.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "each is named for its type")]
+pub enum Dtype {
+    F32,
+    F16,
+    BF16,
+}
+
+impl Dtype {
+    /// The bytes of an element.
+    pub const fn bytes(self) -> usize {
+        if matches!(self, Self::F32) { 4 } else { 2 }
+    }
+}
+
+/// The Rust type of a [`Dtype`].
+pub trait Element: Pod {
+    /// Which it is.
+    const DTYPE: Dtype;
+}
+
+impl Element for f32 {
+    const DTYPE: Dtype = Dtype::F32;
+}
+
+impl Element for f16 {
+    const DTYPE: Dtype = Dtype::F16;
+}
+
+impl Element for bf16 {
+    const DTYPE: Dtype = Dtype::BF16;
+}
+
+/// Where the rows of a tensor start, in elements. The dimensions of a head are always adjacent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Strides {
+    /// From one sequence to the next, or from one page to the next. Packed tensors ignore it.
+    pub batch: usize,
+    /// From one token to the next.
+    pub token: usize,
+    /// From one head to the next.
+    pub head: usize,
+}
+
+/// The sizes of a tensor.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Extent {
+    /// The sequences, or the pages. It is 1 for a packed tensor.
+    pub batch: usize,
+    /// The tokens of each.
+    pub tokens: usize,
+    /// The heads.
+    pub heads: usize,
+    /// The elements of a head.
+    pub dim: usize,
+}
+
+impl Extent {
+    /// The strides of a contiguous `[batch, token, head, dim]` tensor, as flash-attn takes them.
+    pub const fn token_major(self) -> Strides {
+        let token = self.heads.saturating_mul(self.dim);
+        Strides { batch: self.tokens.saturating_mul(token), token, head: self.dim }
+    }
+
+    /// The strides of a contiguous `[batch, head, token, dim]` tensor, as PyTorch takes them.
+    pub const fn head_major(self) -> Strides {
+        let head = self.tokens.saturating_mul(self.dim);
+        Strides { batch: self.heads.saturating_mul(head), token: self.dim, head }
+    }
+
+    /// The elements from the first to the last of a tensor with these strides.
+    pub fn span(self, strides: Strides) -> usize {
+        span(self.axes(strides), self.dim)
+    }
+
+    /// The size and the stride of the batch, token and head axes.
+    pub const fn axes(self, strides: Strides) -> [(usize, usize); 3] {
+        [(self.batch, strides.batch), (self.tokens, strides.token), (self.heads, strides.head)]
+    }
+
+    /// Whether each axis steps over all of the smaller ones, so that no element has two indices.
+    fn is_disjoint(self, strides: Strides) -> bool {
+        let mut axes = self.axes(strides);
+        axes.sort_by_key(|&(_, stride)| stride);
+        (0..3).all(|index| axes[index].0 == 1 || axes[index].1 >= span(axes[..index].iter().copied(), self.dim))
+    }
+}
+
+fn span(axes: impl IntoIterator<Item = (usize, usize)>, row: usize) -> usize {
+    axes.into_iter()
+        .fold(row, |span, (size, stride)| span.saturating_add(size.saturating_sub(1).saturating_mul(stride)))
+}
+
+/// The strides of each tensor of a call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "each is named for its tensor")]
+pub struct AttentionStrides {
+    pub queries: Strides,
+    pub keys: Strides,
+    pub values: Strides,
+    pub output: Strides,
+    /// It has one element for each head.
+    pub log_sum_exp: Strides,
+}
+
+/// How the queries, and so the outputs, of a batch are stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Queries {
+    /// Every sequence has this many.
+    Each(usize),
+    /// This many in all, end to end. `batch + 1` rising offsets on the device say where each sequence starts.
+    Packed(usize),
+}
+
+/// How the keys and values of a batch are stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Keys {
+    /// Every sequence has this many.
+    Each(usize),
+    /// Every sequence has room for this many, and a length on the device. The slots past it may hold anything.
+    Padded(usize),
+    /// This many in all, end to end. `batch + 1` rising offsets on the device say where each sequence starts.
+    Packed(usize),
+    /// In pools of pages. Every sequence has a length and a row of page numbers on the device. The slots and the
+    /// entries past its length may hold anything.
+    Paged {
+        /// The pages of a pool.
+        pages: usize,
+        /// The tokens of a page.
+        page_tokens: usize,
+        /// The entries of a row of the page table.
+        table_width: usize,
+    },
+}
+
+/// Which key is a query's own, when a sequence has unequal numbers of the two.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Corner {
+    /// Query `i` is at key `i`, as in PyTorch's `is_causal`.
+    TopLeft,
+    /// The last query is at the last key, as in flash-attn, and as a cache needs.
+    BottomRight,
+}
+
+/// The keys that a query sees, counted from its own. `None` is no limit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Window {
+    /// The keys before its own.
+    pub before: Option<usize>,
+    /// The keys after its own.
+    pub after: Option<usize>,
+}
+
+impl Window {
+    /// Every key.
+    pub const FULL: Self = Self { before: None, after: None };
+    /// Its own key, and all before it.
+    pub const CAUSAL: Self = Self { before: None, after: Some(0) };
+}
+
+/// What the elements of a [`Mask`] are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum MaskKind {
+    /// Bytes. A query sees a key only where the byte is not 0.
+    Boolean,
+    /// Values of the call's [`Dtype`], which are added to the scores. -∞ hides a key.
+    Bias,
+}
+
+/// A tensor with an element for each sequence, head, query and key. Queries and keys count from their sequence's start.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Mask {
+    /// What the elements are.
+    pub kind: MaskKind,
+    /// The queries and the keys that it covers, which no sequence exceeds.
+    pub covers: [usize; 2],
+    /// The strides of the sequence, head, query and key axes, in elements. 0 broadcasts an axis.
+    pub strides: [usize; 4],
+}
+
+/// How the result is computed. They differ only in rounding, time and memory.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Algorithm {
+    /// Writes every score to the workspace. It refuses more than [`MAX_NAIVE_SCORES`].
+    Naive,
+    /// Works on tiles in shared memory, or in cache, in two passes: one for the softmax's statistics, one for the output.
+    Tiled,
+    /// One pass with an online softmax, on matrix instructions where there are any.
+    #[default]
+    Flash,
+}
+
+/// A choice that is made by problem size unless it is forced.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Switch {
+    #[default]
+    Auto,
+    On,
+    Off,
+}
+
+/// `softmax(scores) × values`, where the score of a query and a key is built in this order:
+///
+/// 1. `scale * q · k`;
+/// 2. `cap * tanh(score / cap)`, with a soft cap;
+/// 3. minus the head's slope times the distance from the query's own key, with ALiBi;
+/// 4. plus the bias, or -∞ where the boolean mask or the window hides the key.
+///
+/// A head's sink is one more score, which has no value. A query that sees no key gets zeros, and its log-sum-exp is its
+/// sink, or -∞. Offsets, lengths and page numbers are read on the device: wrong ones give meaningless results for their
+/// sequences, but touch nothing outside the views. Packed queries that belong to no sequence are not written.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Attention {
+    /// The type of the queries, keys, values, bias and output. Sums and the softmax are f32.
+    pub dtype: Dtype,
+    /// The sequences.
+    pub batch: usize,
+    /// The queries of the batch.
+    pub queries: Queries,
+    /// The keys of the batch.
+    pub keys: Keys,
+    /// The query heads. Head `h` reads KV head `h / (heads / kv_heads)`.
+    pub heads: usize,
+    /// The heads of keys and values.
+    pub kv_heads: usize,
+    /// The elements of a query and of a key, up to 512.
+    pub qk_dim: usize,
+    /// The elements of a value and of an output, up to 512.
+    pub v_dim: usize,
+    /// The layout of the tensors. `None` is contiguous and [token-major](Extent::token_major).
+    pub strides: Option<AttentionStrides>,
+    /// `None` is `1 / sqrt(qk_dim)`.
+    pub scale: Option<f32>,
+    /// The keys that a query sees.
+    pub window: Window,
+    /// Which key is a query's own, for the window and for ALiBi.
+    pub corner: Corner,
+    /// The bound of the scores.
+    pub soft_cap: Option<f32>,
+    /// Whether each head has an f32 slope.
+    pub alibi: bool,
+    /// Whether each head has an f32 sink.
+    pub sinks: bool,
+    /// A boolean mask or a bias.
+    pub mask: Option<Mask>,
+    /// Whether the natural logarithm of each softmax's denominator is written too, as f32.
+    pub log_sum_exp: bool,
+    /// How it is computed.
+    pub algorithm: Algorithm,
+    /// Whether a tile of queries is several subtiles, each with its own softmax, that share each read of keys and values.
+    pub subtiling: Switch,
+    /// Whether loads, the two products and the softmax of different blocks of keys overlap. CPUs do that on their own.
+    pub pipelining: Switch,
+}
+
+impl Attention {
+    /// Plain multi-head attention over contiguous `[batch, token, head, dim]` tensors.
+    pub const fn new(dtype: Dtype, batch: usize, [queries, keys]: [usize; 2], heads: usize, dim: usize) -> Self {
+        Self {
+            dtype,
+            batch,
+            queries: Queries::Each(queries),
+            keys: Keys::Each(keys),
+            heads,
+            kv_heads: heads,
+            qk_dim: dim,
+            v_dim: dim,
+            strides: None,
+            scale: None,
+            window: Window::FULL,
+            corner: Corner::BottomRight,
+            soft_cap: None,
+            alibi: false,
+            sinks: false,
+            mask: None,
+            log_sum_exp: false,
+            algorithm: Algorithm::Flash,
+            subtiling: Switch::Auto,
+            pipelining: Switch::Auto,
+        }
+    }
+
+    /// What multiplies each dot product.
+    pub fn score_scale(&self) -> f32 {
+        self.scale.unwrap_or((self.qk_dim as f32).sqrt().recip())
+    }
+
+    /// The query heads that share a KV head.
+    pub const fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// The sizes of the queries, keys, values, output and log-sum-exp.
+    pub const fn extents(&self) -> [Extent; 5] {
+        let (batch, tokens) = match self.queries {
+            Queries::Each(tokens) => (self.batch, tokens),
+            Queries::Packed(tokens) => (1, tokens),
+        };
+        let queries = Extent { batch, tokens, heads: self.heads, dim: self.qk_dim };
+        let (batch, tokens) = match self.keys {
+            Keys::Each(tokens) | Keys::Padded(tokens) => (self.batch, tokens),
+            Keys::Packed(tokens) => (1, tokens),
+            Keys::Paged { pages, page_tokens, .. } => (pages, page_tokens),
+        };
+        let keys = Extent { batch, tokens, heads: self.kv_heads, dim: self.qk_dim };
+        [
+            queries,
+            keys,
+            Extent { dim: self.v_dim, ..keys },
+            Extent { dim: self.v_dim, ..queries },
+            Extent { dim: 1, ..queries },
+        ]
+    }
+
+    /// The strides of the tensors of [`Attention::extents`].
+    pub fn tensor_strides(&self) -> [Strides; 5] {
+        match self.strides {
+            Some(AttentionStrides { queries, keys, values, output, log_sum_exp }) => {
+                [queries, keys, values, output, log_sum_exp]
+            }
+            None => self.extents().map(Extent::token_major),
+        }
+    }
+
+    /// The queries of the whole batch.
+    pub const fn total_queries(&self) -> usize {
+        self.extents()[0].batch * self.extents()[0].tokens
+    }
+
+    /// The most keys that one sequence can have.
+    pub const fn most_keys(&self) -> usize {
+        match self.keys {
+            Keys::Each(keys) | Keys::Padded(keys) | Keys::Packed(keys) => keys,
+            Keys::Paged { page_tokens, table_width, .. } => page_tokens.saturating_mul(table_width),
+        }
+    }
+
+    /// The elements from the first to the last of the mask.
+    pub fn mask_span(&self, mask: &Mask) -> usize {
+        span([self.batch, self.heads, mask.covers[0], mask.covers[1]].into_iter().zip(mask.strides), 1)
+    }
+
+    /// Refuses a call that has no meaning or is past a limit.
+    pub fn validate(&self) -> Result<()> {
+        let Self { heads, kv_heads, .. } = *self;
+        let [queries, keys, _, output, log_sum_exp] = self.extents();
+        for (name, size, limit) in [
+            ("sequences", self.batch, MAX_LENGTH),
+            ("queries", queries.tokens, MAX_LENGTH),
+            ("keys", self.most_keys(), MAX_LENGTH),
+            ("pages", keys.batch, MAX_LENGTH),
+            ("heads", heads, MAX_HEADS),
+            ("dimensions of a query", self.qk_dim, MAX_HEAD_DIM),
+            ("dimensions of a value", self.v_dim, MAX_HEAD_DIM),
+        ] {
+            require!(OP, (1..=limit).contains(&size), "there must be 1 to {limit} {name}, not {size}");
+        }
+        require!(
+            OP,
+            kv_heads > 0 && heads.is_multiple_of(kv_heads),
+            "{heads} query heads do not divide among {kv_heads} KV heads"
+        );
+        let rows = (self.total_queries() + self.batch).saturating_mul(heads);
+        require!(
+            OP,
+            rows <= MAX_ELEMENTS / 16,
+            "{} queries of {heads} heads are past the limit of 2²⁸ rows",
+            self.total_queries()
+        );
+        require!(OP, self.score_scale().is_finite(), "the scale must be finite, not {}", self.score_scale());
+        if let Some(cap) = self.soft_cap {
+            require!(OP, cap.is_normal() && cap > 0.0, "the soft cap must be positive, not {cap}");
+        }
+        let [.., output_strides, statistic_strides] = self.tensor_strides();
+        require!(
+            OP,
+            output.is_disjoint(output_strides),
+            "the output's rows overlap: {output:?} with {output_strides:?}"
+        );
+        require!(
+            OP,
+            !self.log_sum_exp || log_sum_exp.is_disjoint(statistic_strides),
+            "the log-sum-exp's elements overlap: {log_sum_exp:?} with {statistic_strides:?}"
+        );
+        if let Some(Mask { covers, .. }) = self.mask {
+            let needed = [
+                if let Queries::Each(queries) = self.queries { queries } else { 1 },
+                if let Keys::Each(keys) = self.keys { keys } else { 1 },
+            ];
+            require!(
+                OP,
+                (0..2).all(|axis| (needed[axis]..=MAX_LENGTH).contains(&covers[axis])),
+                "the mask covers {covers:?} queries and keys, and must cover from {needed:?} to {MAX_LENGTH}"
+            );
+        }
+        let scores = (self.total_queries() * heads).saturating_mul(self.most_keys());
+        require!(
+            OP,
+            self.algorithm != Algorithm::Naive || scores <= MAX_NAIVE_SCORES,
+            "the naive algorithm would keep {scores} scores, and its limit is {MAX_NAIVE_SCORES}: use flash"
+        );
+        Ok(())
+    }
+}
