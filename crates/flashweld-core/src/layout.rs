@@ -83,11 +83,13 @@ impl Layout {
     }
 
     /// Whether the layout holds integer codes.
+    #[inline]
     pub const fn is_quantized(self) -> bool {
         matches!(self, Self::Codes { .. })
     }
 
     /// The code that stands for zero, where scales have no minimum.
+    #[inline]
     pub const fn zero_point(self) -> usize {
         match self {
             Self::Codes { bits: bits @ ..8, scales: Scales::Symmetric | Scales::TwoLevelHalves } => 1 << (bits - 1),
@@ -96,6 +98,7 @@ impl Layout {
     }
 
     /// The columns of a group.
+    #[inline]
     pub const fn group_columns(self) -> usize {
         match self {
             Self::F32 => 4,
@@ -105,6 +108,7 @@ impl Layout {
     }
 
     /// The `u32` words of code that a group has for each row.
+    #[inline]
     pub const fn code_planes(self) -> usize {
         match self {
             Self::Codes { bits, .. } => bits,
@@ -113,6 +117,7 @@ impl Layout {
     }
 
     /// The `u16` words of scale that a group has for each row.
+    #[inline]
     pub const fn scale_planes(self) -> usize {
         match self {
             Self::Codes { scales: Scales::Affine, .. } => 2,
@@ -122,11 +127,13 @@ impl Layout {
     }
 
     /// Whether a chunk ends with a `u32` of scale for each row.
+    #[inline]
     pub const fn has_chunk_scales(self) -> bool {
         matches!(self, Self::Codes { scales: Scales::TwoLevelAffine | Scales::TwoLevelHalves, .. })
     }
 
     /// The groups in a row of `columns`.
+    #[inline]
     pub const fn groups(self, columns: usize) -> usize {
         columns.div_ceil(self.group_columns())
     }
@@ -137,21 +144,25 @@ impl Layout {
     }
 
     /// The byte at which a code plane starts in a chunk of `groups`.
+    #[inline]
     pub const fn code_offset(self, groups: usize, plane: usize) -> usize {
         plane * groups * TILE_ROWS * size_of::<u32>()
     }
 
     /// The byte at which a scale plane starts in a chunk of `groups`.
+    #[inline]
     pub const fn scale_offset(self, groups: usize, plane: usize) -> usize {
         self.code_offset(groups, self.code_planes()) + plane * groups * TILE_ROWS * size_of::<u16>()
     }
 
     /// The byte at which the chunk scales start in a chunk of `groups`.
+    #[inline]
     pub const fn chunk_scale_offset(self, groups: usize) -> usize {
         self.scale_offset(groups, self.scale_planes())
     }
 
     /// The bytes of a chunk of `groups`.
+    #[inline]
     pub const fn chunk_bytes(self, groups: usize) -> usize {
         self.chunk_scale_offset(groups) + self.has_chunk_scales() as usize * TILE_ROWS * size_of::<u32>()
     }

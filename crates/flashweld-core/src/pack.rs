@@ -25,6 +25,7 @@ pub enum RowOrder {
 
 impl RowOrder {
     /// The file's row that is packed as row `packed`.
+    #[inline]
     pub const fn source_row(self, packed: usize) -> usize {
         match self {
             Self::RotaryHalves { head_dim, rotary_dim } if packed % head_dim < rotary_dim => {

@@ -25,6 +25,7 @@ impl Rope {
     }
 
     /// The order of Q's and K's packed rows that makes each pair adjacent.
+    #[inline]
     pub const fn row_order(&self, head_dim: usize) -> RowOrder {
         match self.pairing {
             RopePairing::Adjacent => RowOrder::Natural,
