@@ -129,3 +129,25 @@ impl Memory for Mapped {
         self.address
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::slice;
+
+    use super::*;
+
+    #[test]
+    fn freeing_a_part_of_a_slab_leaves_its_neighbours() {
+        const BYTES: usize = 300_001;
+        let arena = Arena::default();
+        let [before, freed, after] = [(); 3].map(|()| arena.zeros(BYTES).unwrap());
+        assert_eq!(after.address() - before.address(), 2 * BYTES.next_multiple_of(LINE) as u64);
+        // SAFETY: each part is `BYTES` long, and only one slice exists at a time.
+        let bytes = |part: &Arc<dyn Memory>| unsafe { slice::from_raw_parts_mut(pointer::<u8>(part.address()), BYTES) };
+        [&before, &freed, &after].into_iter().for_each(|part| bytes(part).fill(1));
+        drop(freed);
+        assert!([&before, &after].into_iter().all(|part| bytes(part).iter().all(|&byte| byte == 1)));
+        drop((before, after));
+        assert_eq!(arena.open.lock().unwrap().0.strong_count(), 0, "the slab outlived its parts");
+    }
+}

@@ -1,0 +1,123 @@
+//! What the CPU promises about threads. The table in `flashweld-check` tests the values themselves.
+
+use std::{num::NonZeroUsize, sync::Arc, thread};
+
+use flashweld_core::{
+    Matrix, MatrixShape, RowOrder, WeightType,
+    backend::{Backend, Call},
+    op::{Activation, Epilogue, Heads, InputForm, MatmulKernel, Op, Projection},
+    operand::{Operands, Role, Span},
+    pack,
+    sampling::mix,
+};
+use flashweld_cpu::{InstructionSet, MAX_THREADS, open};
+use half::f16;
+
+const TOKENS: usize = 7;
+
+fn device(instructions: InstructionSet, threads: usize) -> Arc<dyn Backend> {
+    open(instructions, NonZeroUsize::new(threads)).unwrap()
+}
+
+fn noise(seed: u32, len: usize) -> Vec<f32> {
+    (0..len as u32).map(|index| mix(mix(seed) ^ index) as i32 as f32 / i32::MAX as f32).collect()
+}
+
+fn upload<T: bytemuck::Pod>(device: &dyn Backend, values: &[T]) -> Span {
+    let bytes = size_of_val(values);
+    let memory = device.upload(bytes, &mut |target| target.copy_from_slice(bytemuck::cast_slice(values))).unwrap();
+    Span { memory, offset: 0, bytes }
+}
+
+/// A call of `op` with these operands, a workspace and `outputs` floats of output.
+fn call(device: &dyn Backend, op: &Op, given: Vec<(Role, Span)>, outputs: usize) -> Call {
+    op.validate().unwrap();
+    let (kernel, mut operands) = (device.plan(op).unwrap(), Operands::default());
+    operands.set(Role::Scratch, upload(device, &vec![0xFFu8; kernel.scratch_bytes()]));
+    operands.set(Role::Output, upload(device, &vec![0f32; outputs]));
+    given.into_iter().for_each(|(role, span)| operands.set(role, span));
+    op.needs().iter().for_each(|need| need.check("test", &operands[need.role]).unwrap());
+    Call { kernel, operands }
+}
+
+fn run(device: &dyn Backend, calls: &[Call]) -> Vec<f32> {
+    let (queue, span) = (device.queue().unwrap(), &calls[0].operands[Role::Output]);
+    let mut output = vec![0f32; span.bytes / size_of::<f32>()];
+    // SAFETY: `call` checked the operands, which are separate allocations, and `output` is as long as the span.
+    unsafe {
+        queue.run(calls).unwrap();
+        queue.read(span, bytemuck::cast_slice_mut(&mut output)).unwrap();
+    }
+    assert!(output.iter().all(|value| value.is_finite()));
+    output
+}
+
+fn projection(device: &dyn Backend, types: &[WeightType], epilogue: Epilogue, tokens: &[u32]) -> Call {
+    let (rows, columns) = (500, 512);
+    let matrices: Vec<_> = types.iter().map(|&weight_type| MatrixShape::new(weight_type, rows, columns)).collect();
+    let input: Vec<f32> = tokens.iter().flat_map(|&token| noise(token, columns)).collect();
+    let mut given = vec![(Role::Input, upload(device, &input))];
+    for (index, &shape) in (0..).zip(&matrices) {
+        // With the top exponent bit of every float clear, any bytes are a finite matrix.
+        let file: Vec<u8> = (0..shape.file_bytes() as u32).map(|at| mix(at) as u8 & !0x40).collect();
+        let mut packed = vec![0; shape.packed_bytes()];
+        pack(Matrix::new(shape, &file).unwrap(), RowOrder::Natural, &mut packed);
+        given.push((Role::Matrix(index), upload(device, &packed)));
+    }
+    let (input, kernel) = (InputForm::Float, MatmulKernel::Auto);
+    let op = Op::Project(Projection { tokens: tokens.len(), matrices, input, epilogue, kernel });
+    call(device, &op, given, tokens.len() * rows)
+}
+
+fn gate_up(device: &dyn Backend, tokens: &[u32]) -> Call {
+    projection(device, &[WeightType::Q4_K, WeightType::F16], Epilogue::Gate(Activation::Silu), tokens)
+}
+
+/// The tokens have lengths from one key to more pages than there are splits.
+fn attention(device: &dyn Backend, tokens: &[u32]) -> Call {
+    let (heads, pages) = (Heads { query: 10, kv: 2, dim: 40 }, 40);
+    let pool = |seed| Vec::from_iter(noise(seed, pages * heads.page_elements()).into_iter().map(f16::from_f32));
+    let queries: Vec<f32> = tokens.iter().flat_map(|&token| noise(token, heads.widths()[0])).collect();
+    let given = vec![
+        (Role::Input, upload(device, &queries)),
+        (Role::Keys, upload(device, &pool(100))),
+        (Role::Values, upload(device, &pool(101))),
+        (Role::PageTable, upload(device, &Vec::from_iter(0..pages as u32).repeat(tokens.len()))),
+        (Role::Positions, upload(device, &Vec::from_iter(tokens.iter().map(|token| token * 401)))),
+    ];
+    call(device, &Op::Attend { tokens: tokens.len(), heads, scale: 0.5 }, given, queries.len())
+}
+
+#[test]
+fn bits_depend_on_neither_threads_nor_other_tokens() {
+    let tokens = Vec::from_iter(0..TOKENS as u32);
+    for instructions in InstructionSet::available() {
+        for op in [gate_up, attention] {
+            let alone = device(instructions, 1);
+            let expected: Vec<f32> = tokens.iter().flat_map(|&token| run(&*alone, &[op(&*alone, &[token])])).collect();
+            for threads in [1, 2, 5] {
+                let together = device(instructions, threads);
+                assert!(run(&*together, &[op(&*together, &tokens)]) == expected, "{instructions}, {threads} threads");
+            }
+        }
+    }
+}
+
+#[test]
+fn queues_on_several_threads_lose_no_update() {
+    let (device, (queues, runs)) = (device(InstructionSet::best(), 3), (4, 50));
+    let add = || projection(&*device, &[WeightType::Q4_0], Epilogue::Add, &[1]);
+    let (expected, shared) = (run(&*device, &vec![add(); queues * runs + 1]), [add()]);
+    thread::scope(|scope| {
+        for _ in 0..queues {
+            scope.spawn(|| (0..runs).for_each(|_| drop(run(&*device, &shared))));
+        }
+    });
+    assert!(run(&*device, &shared) == expected);
+}
+
+#[test]
+fn too_many_threads_are_refused() {
+    let error = open(InstructionSet::best(), NonZeroUsize::new(MAX_THREADS + 1)).err().unwrap();
+    assert_eq!(error.to_string(), "cpu: there must be 1 to 1024 threads, not 1025");
+}
