@@ -74,14 +74,14 @@ fn run_streams_whole_characters_up_to_an_end_token() {
     let answer = "天🦀ok".bytes().map(u32::from);
     let script: Vec<u32> = [vocabulary::TURN_START].into_iter().chain(answer).chain([vocabulary::TEXT_END]).collect();
     let folder = Folder::with(&reciting(&script));
-    let (stdout, stderr) = folder.run("run tiny.gguf hello");
+    let (stdout, stderr) = folder.run("run tiny.gguf --temperature 0 hello");
     assert_eq!(stdout, "天🦀ok\n");
     assert!(stderr.contains("device: cpu") && stderr.contains("answer: 10 tokens"), "{stderr}");
-    assert_eq!(folder.run("run tiny.gguf --raw 天").0, "🦀ok\n");
+    assert_eq!(folder.run("run tiny.gguf --temperature 0 --raw 天").0, "🦀ok\n");
 
-    let (stdout, stderr) = folder.run("run tiny.gguf hello -n 5");
+    let (stdout, stderr) = folder.run("run tiny.gguf --temperature 0 hello -n 5");
     assert!(stdout == "天\n" && stderr.contains("stopped after 5 tokens"), "{stdout}{stderr}");
-    let (stdout, stderr) = folder.run("run tiny.gguf --raw 天 --context 8");
+    let (stdout, stderr) = folder.run("run tiny.gguf --temperature 0 --raw 天 --context 8");
     assert!(stdout == "🦀o\n" && stderr.contains("context of 8 tokens is full"), "{stdout}{stderr}");
 }
 
@@ -96,6 +96,28 @@ fn run_follows_the_seed_in_both_formats() {
     };
     assert_eq!(answer("tiny.gguf", 1), answer("saved", 1));
     assert_ne!(answer("tiny.gguf", 1), answer("tiny.gguf", 2));
+}
+
+#[test]
+fn run_samples_unless_told_not_to_and_says_its_seed() {
+    let mut tiny = Tiny::floats(QWEN2);
+    // With all logits equal, only the noise chooses.
+    tiny.tensors.get_mut("output_norm.weight").unwrap().bytes.fill(0);
+    let folder = Folder::with(&tiny);
+    let run = |options: &str| folder.run(&format!("run tiny.gguf hello -n 40{options}"));
+    let seed = |stderr: &str| stderr.trim_end().rsplit_once("; seed: ").map(|(_, seed)| seed.to_owned());
+
+    let ((answer, first), (_, second)) = (run(""), run(""));
+    assert_ne!(seed(&first), seed(&second));
+    assert_eq!(run(&format!(" --seed {}", seed(&first).unwrap())).0, answer);
+
+    let (greedy, stderr) = run(" --temperature 0");
+    assert!(seed(&stderr).is_none() && !stderr.contains("do nothing"), "{stderr}");
+    assert_eq!(run(" --temperature 0").0, greedy);
+    assert_ne!(run(" --seed 1").0, greedy);
+
+    let (_, stderr) = folder.run("bench model tiny.gguf -p 0 -n 1 --top-k 5");
+    assert!(stderr.contains("do nothing without a --temperature"), "{stderr}");
 }
 
 #[test]
@@ -197,7 +219,7 @@ fn a_tiny_model_runs_on_vulkan() {
 #[test]
 fn a_real_model_answers_a_question() {
     let folder = Folder::with(&Tiny::floats(LLAMA));
-    let mut command = folder.command("run HuggingFaceTB/SmolLM2-135M-Instruct --quantize q4_0 -n 24");
+    let mut command = folder.command("run HuggingFaceTB/SmolLM2-135M-Instruct --quantize q4_0 -n 24 --temperature 0");
     command.arg("What is the capital of France?");
     let (stdout, _) = succeeded(command.output().unwrap());
     assert!(stdout.starts_with("The capital of France is Paris"), "{stdout}");

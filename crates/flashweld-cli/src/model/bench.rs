@@ -13,14 +13,16 @@ use flashweld_llm::{Options, Session};
 use serde_json::json;
 
 use super::{
-    run::SamplingArgs,
+    sampling::SamplingArgs,
     source::{Loading, Source, fixed_tokens},
 };
 
 /// The most prompt tokens, and the most steps, of the untimed first run of a test.
 const WARM_UP: usize = 16;
 
+// Greedy unless asked, since the cost of a draw depends on the logits, which random weights make unlike a real model's.
 #[derive(clap::Args)]
+#[command(mut_arg("temperature", |temperature| temperature.default_value("0")))]
 pub struct Args {
     #[command(flatten)]
     source: Source,

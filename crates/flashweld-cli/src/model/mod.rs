@@ -4,4 +4,5 @@ pub mod bench;
 pub mod check;
 pub mod perplexity;
 pub mod run;
+mod sampling;
 mod source;

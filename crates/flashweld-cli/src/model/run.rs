@@ -8,10 +8,13 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use flashweld::{Device, Sampling};
+use flashweld::Device;
 use flashweld_llm::{Checkpoint, Error, Message, Options, Session, Stop, Tokenizer};
 
-use super::source::{Loading, locate};
+use super::{
+    sampling::SamplingArgs,
+    source::{Loading, locate},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -32,37 +35,6 @@ pub struct Args {
     loading: Loading,
     #[command(flatten)]
     sampling: SamplingArgs,
-}
-
-#[derive(clap::Args)]
-pub struct SamplingArgs {
-    /// 0 takes the likeliest token; higher is more random
-    #[arg(long, default_value_t = Sampling::GREEDY.temperature, value_name = "T")]
-    temperature: f32,
-    /// Draw among the K likeliest tokens (0: all)
-    #[arg(long, default_value_t = Sampling::GREEDY.top_k, value_name = "K")]
-    top_k: u32,
-    /// Draw among the likeliest tokens that hold this share of the probability
-    #[arg(long, default_value_t = Sampling::GREEDY.top_p, value_name = "P")]
-    top_p: f32,
-    /// Draw among the tokens at least this many times as likely as the likeliest
-    #[arg(long, default_value_t = Sampling::GREEDY.min_p, value_name = "P")]
-    min_p: f32,
-    /// The same seed gives the same draws
-    #[arg(long, default_value_t = Sampling::GREEDY.seed, value_name = "N")]
-    seed: u64,
-}
-
-impl SamplingArgs {
-    pub fn sampling(&self) -> Result<Sampling> {
-        let Self { temperature, top_k, top_p, min_p, seed } = *self;
-        let sampling = Sampling { temperature, top_k, top_p, min_p, seed };
-        sampling.validate()?;
-        if temperature == 0.0 && sampling != Sampling::GREEDY {
-            eprintln!("note: --top-k, --top-p, --min-p and --seed do nothing without a --temperature above 0");
-        }
-        Ok(sampling)
-    }
 }
 
 pub fn run(device: &Device, args: &Args) -> Result<()> {
@@ -105,8 +77,15 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     }
     if let Some(first_token) = first_token {
         let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64();
-        let (reading, answering) = (rate(prompt.len(), first_token), rate(drawn - 1, total - first_token));
-        eprintln!("prompt: {} tokens at {reading:.1}/s; answer: {drawn} tokens at {answering:.1}/s", prompt.len());
+        let mut line = format!("prompt: {} tokens at {:.1}/s", prompt.len(), rate(prompt.len(), first_token));
+        // The first token's time is the prompt's, so an answer of one token has no rate.
+        if drawn > 1 {
+            line += &format!("; answer: {drawn} tokens at {:.1}/s", rate(drawn - 1, total - first_token));
+        }
+        if options.sampling.temperature > 0.0 {
+            line += &format!("; seed: {}", options.sampling.seed);
+        }
+        eprintln!("{line}");
     }
     Ok(())
 }
