@@ -215,6 +215,21 @@ fn a_tiny_model_runs_on_vulkan() {
     }
 }
 
+#[test]
+fn the_cache_is_where_the_hubs_own_tools_keep_it() {
+    let tiny = Tiny::floats(LLAMA);
+    let folder = Folder::with(&tiny);
+    let repository = folder.0.path().join("cache/huggingface/hub/models--tests--tiny");
+    fs::create_dir_all(repository.join("refs")).unwrap();
+    fs::write(repository.join("refs/main"), "c0ffee").unwrap();
+    tiny.save_folder(&repository.join("snapshots/c0ffee"), 1, json!({}));
+    let mut command = folder.command("run tests/tiny hello -n 1");
+    command.envs([("XDG_CACHE_HOME", "cache"), ("HF_HOME", ""), ("HF_HUB_CACHE", ""), ("HF_HUB_OFFLINE", "1")]);
+    succeeded(command.output().unwrap());
+    let elsewhere = command.env("HF_HOME", "elsewhere").output().unwrap();
+    assert!(String::from_utf8_lossy(&elsewhere.stderr).contains("not in the Hugging Face cache"), "{elsewhere:?}");
+}
+
 /// The first run downloads 270 MB into the Hugging Face cache.
 #[test]
 fn a_real_model_answers_a_question() {

@@ -33,8 +33,8 @@ const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
 pub struct Hub {
     /// The server's address.
     pub endpoint: String,
-    /// The folder of the cache.
-    pub cache: PathBuf,
+    /// The folder of the cache. With none, only local paths are found.
+    pub cache: Option<PathBuf>,
     /// The access token for gated and private repositories.
     pub token: Option<String>,
     /// Whether only the cache may be used.
@@ -53,14 +53,18 @@ struct Sibling {
 }
 
 impl Hub {
-    /// Follows `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN` (or the saved token) and `HF_HUB_OFFLINE`.
+    /// Follows `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN` (or the saved token), `HF_HUB_OFFLINE` and
+    /// `XDG_CACHE_HOME`.
     pub fn from_env() -> Self {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
-        let home = Cache::from_env();
+        let folder = |name| variable(name).map(PathBuf::from);
+        let user_cache = || folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        let home = folder("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
+        let usual = home.map(|home| Cache::new(home.join("hub")));
         Self {
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
-            cache: variable("HF_HUB_CACHE").map_or_else(|| home.path().clone(), PathBuf::from),
-            token: variable("HF_TOKEN").or_else(|| home.token()),
+            cache: folder("HF_HUB_CACHE").or_else(|| Some(usual.as_ref()?.path().clone())),
+            token: variable("HF_TOKEN").or_else(|| usual?.token()),
             offline: variable("HF_HUB_OFFLINE")
                 .is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on")),
         }
@@ -75,12 +79,14 @@ impl Hub {
         let Some(id) = name.to_str().filter(|name| is_repository_id(name)) else {
             return Err(not_found(&name.to_string_lossy(), "is not a Hugging Face id (`owner/name`)"));
         };
-        let cached = Cache::new(self.cache.clone()).model(id.into()).get(NEEDED[0]);
+        let no_cache = || not_found(id, "there is no home folder to download it into: set HF_HOME");
+        let cache = self.cache.as_deref().ok_or_else(no_cache)?;
+        let cached = Cache::new(cache.into()).model(id.into()).get(NEEDED[0]);
         if let Some(folder) = cached.as_deref().and_then(Path::parent).filter(|folder| is_whole(folder)) {
             return Ok(folder.into());
         }
         ensure!(!self.offline, not_found(id, "is not in the Hugging Face cache, while HF_HUB_OFFLINE is set"));
-        Download { hub: self, id, agent: agent(), report }.snapshot()
+        Download { hub: self, cache, id, agent: agent(), report }.snapshot()
     }
 }
 
@@ -120,6 +126,7 @@ fn agent() -> Agent {
 
 struct Download<'a> {
     hub: &'a Hub,
+    cache: &'a Path,
     id: &'a str,
     agent: Agent,
     report: &'a mut dyn FnMut(Progress<'_>),
@@ -136,7 +143,7 @@ impl Download<'_> {
         let has = |name: &str| siblings.iter().any(|sibling| sibling.rfilename == name);
         let lacks = |name: &str| not_found(id, format!("its repository has no `{name}`; only safetensors are fetched"));
 
-        let repository = Cache::new(self.hub.cache.clone()).model(id.into());
+        let repository = Cache::new(self.cache.into()).model(id.into());
         let folder = repository.pointer_path(&sha);
         if let Some(name) = NEEDED.into_iter().find(|name| !has(name)) {
             return Err(lacks(name));
@@ -150,7 +157,7 @@ impl Download<'_> {
             ensure!(has(&name), lacks(&name));
             self.file(&sha, &folder, &name)?;
         }
-        repository.create_ref(&sha).map_err(Error::io(&self.hub.cache))?;
+        repository.create_ref(&sha).map_err(Error::io(self.cache))?;
         Ok(folder)
     }
 

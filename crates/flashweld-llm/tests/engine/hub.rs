@@ -29,7 +29,8 @@ impl Server {
         let (folder, listener) = (tempdir().unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
         let served = Tiny::floats(LLAMA).save_folder(&folder.path().join("served"), shards, changes);
         let endpoint = format!("http://{}/", listener.local_addr().unwrap());
-        let hub = Hub { endpoint, cache: folder.path().join("cache"), token: Some("test".into()), offline: false };
+        let cache = Some(folder.path().join("cache"));
+        let hub = Hub { endpoint, cache, token: Some("test".into()), offline: false };
         let requests = Arc::new(Mutex::new(Vec::new()));
         let (log, files) = (requests.clone(), served.clone());
         thread::spawn(move || {
@@ -74,7 +75,7 @@ fn answer(files: &Path, head: &str) -> (u16, Vec<u8>) {
 fn a_repository_is_downloaded_once_into_the_usual_layout() {
     let server = Server::start(2, json!({}));
     let folder = server.locate("tests/tiny").unwrap();
-    assert_eq!(folder, server.hub.cache.join("models--tests--tiny/snapshots/c0ffee"));
+    assert_eq!(folder, server.hub.cache.as_ref().unwrap().join("models--tests--tiny/snapshots/c0ffee"));
     assert_eq!(Checkpoint::open(&folder).unwrap().config().layers, LLAMA.layers);
     let requests = server.take_requests();
     assert!(requests.len() == 7 && requests.iter().all(|head| head.contains("authorization: bearer test")));
@@ -100,6 +101,14 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
     let server = Server::start(1, json!({ "model_type": "mixtral" }));
     assert_refused(server.locate("tests/tiny"), "`mixtral`");
     assert!(!server.take_requests().concat().contains("safetensors"));
+}
+
+#[test]
+fn a_local_model_needs_no_cache() {
+    let mut server = Server::start(1, json!({}));
+    server.hub.cache = None;
+    assert_eq!(server.locate(server.served.to_str().unwrap()).unwrap(), server.served);
+    assert_refused(server.locate("tests/tiny"), "set HF_HOME");
 }
 
 #[test]
