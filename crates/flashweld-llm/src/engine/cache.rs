@@ -5,6 +5,9 @@ use flashweld::{Buffer, PAGE_TOKENS, Stream, f16};
 use super::Model;
 use crate::Result;
 
+/// The pages for each sequence up to which the cache doubles.
+const DOUBLING_PAGES: usize = 16;
+
 pub(super) struct Cache {
     pub pools: Vec<Pools>,
     pub sequences: Vec<Sequence>,
@@ -68,7 +71,7 @@ impl Cache {
         if needed > self.capacity {
             stream.synchronize()?;
             release();
-            self.grow(stream, needed.max(2 * self.capacity).min(self.sequences.len() * self.pages_per_sequence()))?;
+            self.grow(stream, needed.max(self.next_capacity()))?;
         }
         for (index, sequence) in self.sequences.iter_mut().enumerate() {
             let first = self.assigned;
@@ -76,6 +79,13 @@ impl Cache {
             sequence.pages.extend(first as u32..self.assigned as u32);
         }
         Ok(())
+    }
+
+    /// A small cache doubles, so that it seldom moves. A large one must not ask for much more than it will use.
+    fn next_capacity(&self) -> usize {
+        let sequences = self.sequences.len();
+        let extra = self.capacity.min(sequences * DOUBLING_PAGES).max(self.capacity / 8);
+        (self.capacity + extra).min(sequences * self.pages_per_sequence())
     }
 
     /// Moves one layer at a time, so that the old and new cache are never both whole in memory.

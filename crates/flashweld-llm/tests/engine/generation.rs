@@ -127,3 +127,14 @@ fn logits_that_are_not_numbers_are_an_error() {
     tiny.tensors.insert("output_norm.weight".into(), damaged);
     assert_refused(session(&tiny.load(&cpu()), Options::default()).step(&[1]), "not numbers");
 }
+
+#[test]
+fn the_first_token_after_a_long_prompt_does_not_double_the_cache() {
+    let model = Tiny::floats(LLAMA).load(&cpu());
+    let mut session = Session::new(&model, &Options { context: Some(1 << 16), ..Options::default() }).unwrap();
+    let page_bytes = session.cache_bytes();
+    session.feed(0, &random_tokens(0, 64 * flashweld::PAGE_TOKENS)).unwrap();
+    assert_eq!(session.cache_bytes(), 64 * page_bytes);
+    session.step(&[1]).unwrap();
+    assert_eq!(session.cache_bytes(), 80 * page_bytes);
+}
