@@ -128,6 +128,23 @@ fn a_closed_stdout_ends_quietly() {
     assert_eq!(stderr.lines().count(), 1, "{stderr}");
 }
 
+#[cfg(unix)]
+#[test]
+fn a_stderr_that_closes_after_one_line_stops_nothing() {
+    use std::{
+        io::{BufRead, BufReader, Write},
+        process::Stdio,
+    };
+
+    let folder = Folder::with(&Tiny::floats(LLAMA));
+    // The text comes through stdin, so the note about its length is written only after stderr has closed.
+    let mut command = folder.command("perplexity tiny.gguf /dev/stdin --context 20 --chunks 99");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    BufReader::new(child.stderr.take().unwrap()).read_line(&mut String::new()).unwrap();
+    child.stdin.take().unwrap().write_all("abcdefghi\n".repeat(10).as_bytes()).unwrap();
+    assert!(succeeded(child.wait_with_output().unwrap()).0.starts_with("perplexity "));
+}
+
 #[test]
 fn mistakes_are_named() {
     let folder = Folder::with(&Tiny::floats(LLAMA));

@@ -7,6 +7,7 @@ use std::{
     time::Instant,
 };
 
+use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::Device;
 use flashweld_llm::{Options, Session};

@@ -6,6 +6,7 @@ use std::{
     ops::ControlFlow,
 };
 
+use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::{Device, DeviceKind, InstructionSet, PAGE_TOKENS, Sampling};
 use flashweld_llm::{Agreement, Model, Options, Session};

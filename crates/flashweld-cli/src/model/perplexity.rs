@@ -6,6 +6,7 @@ use std::{
     path::PathBuf,
 };
 
+use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::Device;
 use flashweld_llm::{Checkpoint, Perplexity, Tokenizer, perplexity, read_text};

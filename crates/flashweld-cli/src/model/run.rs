@@ -7,6 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::Device;
 use flashweld_llm::{Checkpoint, Error, Message, Options, Session, Stop, Tokenizer};

@@ -2,6 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use anstream::eprintln;
 use anyhow::Result;
 use flashweld::Sampling;
 
