@@ -1,11 +1,16 @@
 //! `setup cuda`: has pip fetch the compiler that the CUDA kernels need.
 
-use std::{fs, process::Command};
+use std::{env, fs, process::Command};
 
+use anstream::{eprintln, println};
 use anyhow::{Context, Result, ensure};
 use flashweld::{CudaWheels, Device, Quantize};
 
 pub fn cuda() -> Result<()> {
+    ensure!(
+        env::var_os("FLASHWELD_CUDA_PATH").is_none(),
+        "FLASHWELD_CUDA_PATH is set, so what this installs would not be used: unset it"
+    );
     let wheels = flashweld::cuda_wheels(0)?;
     install(&wheels)?;
     let device = Device::cuda(0)?;
@@ -24,8 +29,10 @@ fn install(CudaWheels { requirements, folder }: &CudaWheels) -> Result<()> {
     let python = if cfg!(windows) { "python" } else { "python3" };
     eprintln!("installing {}", requirements.join(" "));
     let status = Command::new(python)
-        .args(["-m", "pip", "install", "--only-binary=:all:", "--no-deps", "--target", "wheels"])
+        .args(["-m", "pip", "install", "--only-binary=:all:", "--no-deps", "--no-user", "--target", "wheels"])
         .args(requirements)
+        // The wheels go into no Python environment, so a rule that guards those does not apply.
+        .env("PIP_REQUIRE_VIRTUALENV", "0")
         .current_dir(staging.path())
         .stdout(std::io::stderr())
         .status()
