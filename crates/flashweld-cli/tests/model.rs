@@ -24,8 +24,12 @@ impl Folder {
     }
 
     fn command(&self, line: &str) -> Command {
+        self.command_on("cpu", line)
+    }
+
+    fn command_on(&self, device: &str, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_flashweld"));
-        command.current_dir(&self.0).args(line.split(' ')).args(["--device", "cpu", "--threads", "2"]);
+        command.current_dir(&self.0).args(line.split(' ')).args(["--device", device, "--threads", "2"]);
         command
     }
 
@@ -230,6 +234,14 @@ fn a_tiny_model_runs_on_vulkan() {
         let tiny = Tiny::new(shape, |_| weight_type);
         assert_close(&tiny.reference(&tokens), &engine_logits(&tiny.load(&device), &tokens), tolerance);
     }
+}
+
+#[cfg(feature = "wgpu")]
+#[test]
+fn check_model_passes_on_vulkan() {
+    let folder = Folder::with(&Tiny::new(QWEN2, |_| WeightType::Q4_0));
+    let (stdout, _) = succeeded(folder.command_on("vulkan", "check model tiny.gguf --replays 4").output().unwrap());
+    assert!(stdout.contains("6 a layer (bound 6)"), "{stdout}");
 }
 
 #[test]

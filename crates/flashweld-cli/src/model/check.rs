@@ -82,8 +82,11 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
     }
 
     let (per_step, per_layer) = (session.launches_per_step()?, session.launches_per_layer());
-    let finding = format!("launches: {per_step} a step of {} layers, {per_layer} a layer", config.layers);
-    verdict(per_layer <= MAX_LAUNCHES_PER_LAYER, finding);
+    // In a shader, one workgroup cannot read another's results, so merging attention's splits is a launch of its own.
+    let merges = usize::from(matches!(device.info().kind, DeviceKind::Vulkan | DeviceKind::Metal));
+    let (layers, bound) = (config.layers, MAX_LAUNCHES_PER_LAYER + merges);
+    let finding = format!("launches: {per_step} a step of {layers} layers, {per_layer} a layer (bound {bound})");
+    verdict(per_layer <= bound, finding);
 
     let (pipelined, singly) = (draws(&model, tokens[0], DRAWS)?, draws(&model, tokens[0], 1)?);
     let same = pipelined.iter().zip(&singly).filter(|(a, b)| a == b).count();
