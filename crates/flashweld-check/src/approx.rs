@@ -2,13 +2,15 @@
 
 use std::ops::{Add, Mul};
 
+use flashweld::{bf16, f16};
+
 /// The error allowed to a few f32 operations, relative to their result: about 17 roundings.
 pub(crate) const FEW_ROUNDINGS: f64 = 1e-6;
 
 /// The error allowed to an f32 sum of up to [`SHORT_SUM_TERMS`] terms, relative to its typical size. Adding that many
 /// in the worst order, one by one, errs by 1.3e-6 on average, so this is some seven standard deviations.
 const SHORT_SUM_ERROR: f64 = 1e-5;
-const SHORT_SUM_TERMS: f64 = 4096.0;
+pub(crate) const SHORT_SUM_TERMS: f64 = 4096.0;
 
 /// Rounding errors are mostly far below their allowance, so errors that all come close to it are a fault.
 const MEAN_SHARE: f64 = 0.25;
@@ -25,6 +27,8 @@ pub struct Approx {
 impl Approx {
     /// An output that the op leaves unspecified.
     pub const ANY: Self = Self { value: 0.0, allowance: f64::INFINITY };
+    /// An output that was left out of a sample, but must have been written.
+    pub const FINITE: Self = Self { value: 0.0, allowance: f64::MAX };
 
     /// Exactly `value`.
     pub fn exact(value: impl Into<f64>) -> Self {
@@ -42,8 +46,12 @@ impl Approx {
         let (count, value, squares) = terms
             .into_iter()
             .fold((0.0, 0.0, 0.0), |(count, sum, squares), term| (count + 1.0, sum + term, squares + term * term));
-        let growth = f64::max(count / SHORT_SUM_TERMS, 1.0).sqrt();
-        Self { value, allowance: SHORT_SUM_ERROR * growth * f64::max(f64::abs(value), f64::sqrt(squares)) }
+        Self::summed(f64::max(count, SHORT_SUM_TERMS), value, squares)
+    }
+
+    /// A sum of `count` terms, from its value and the sum of their squares.
+    pub(crate) fn summed(count: f64, value: f64, squares: f64) -> Self {
+        Self { value, allowance: SHORT_SUM_ERROR * (count / SHORT_SUM_TERMS).sqrt() * value.abs().max(squares.sqrt()) }
     }
 
     /// The same value, allowed `extra` more.
@@ -57,7 +65,7 @@ impl Approx {
             return if self.value.is_nan() == actual.is_nan() { 0.0 } else { f64::INFINITY };
         }
         let error = (actual - self.value).abs() - slack;
-        if error <= 0.0 { 0.0 } else { error / self.allowance }
+        if actual == self.value || error <= 0.0 { 0.0 } else { error / self.allowance }
     }
 }
 
@@ -103,13 +111,75 @@ impl Element for f32 {
     }
 }
 
-impl Element for flashweld::f16 {
+impl Element for f16 {
     const POISON: Self = Self::NAN;
 
     fn slack(self) -> f64 {
         let exponent = i32::from(self.to_bits() >> 10 & 31).max(1);
         2f64.powi(exponent - 26)
     }
+}
+
+impl Element for bf16 {
+    const POISON: Self = Self::NAN;
+
+    fn slack(self) -> f64 {
+        let exponent = i32::from(self.to_bits() >> 7 & 255).max(1);
+        2f64.powi(exponent - 135)
+    }
+}
+
+/// An element of attention's tensors.
+pub trait Float: Element + flashweld::Element + Send + Sync {
+    /// The most negative finite value.
+    const LOWEST: Self;
+    /// The most that rounding a probability to this type adds to f32's error, relative to the probability.
+    const ROUNDING: f64;
+    /// The most that it adds to a probability too small to be normal.
+    const UNDERFLOW: f64 = f32::MIN_POSITIVE as f64;
+
+    /// The nearest value.
+    fn nearest(value: f32) -> Self;
+}
+
+impl Float for f32 {
+    const LOWEST: Self = Self::MIN;
+    const ROUNDING: f64 = 0.0;
+
+    fn nearest(value: f32) -> Self {
+        value
+    }
+}
+
+impl Float for f16 {
+    const LOWEST: Self = Self::MIN;
+    const ROUNDING: f64 = 1.0 / (1 << 11) as f64;
+    const UNDERFLOW: f64 = 1.0 / (1 << 25) as f64;
+
+    fn nearest(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+impl Float for bf16 {
+    const LOWEST: Self = Self::MIN;
+    const ROUNDING: f64 = 1.0 / (1 << 8) as f64;
+
+    fn nearest(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
+
+/// Calls a function that is generic over one [`Float`] with the type of a [`flashweld::Dtype`].
+#[macro_export]
+macro_rules! with_dtype {
+    ($dtype:expr, $function:ident($($argument:expr),*)) => {
+        match $dtype {
+            flashweld::Dtype::F32 => $function::<f32>($($argument),*),
+            flashweld::Dtype::F16 => $function::<flashweld::f16>($($argument),*),
+            flashweld::Dtype::BF16 => $function::<flashweld::bf16>($($argument),*),
+        }
+    };
 }
 
 impl Element for i8 {
@@ -134,7 +204,7 @@ pub(crate) fn compare<T: Element>(actual: &[T], expected: &[Approx]) -> Result<f
         }
         wrong += usize::from(share > 1.0);
         squares += share * share;
-        inexact += f64::from(want.allowance > 0.0);
+        inexact += f64::from(want.allowance > 0.0 && want != Approx::FINITE);
     }
     if wrong > 0 {
         let (got, Approx { value, allowance }) = (actual[worst_index], expected[worst_index]);
@@ -154,8 +224,6 @@ pub(crate) fn compare<T: Element>(actual: &[T], expected: &[Approx]) -> Result<f
 
 #[cfg(test)]
 mod tests {
-    use flashweld::f16;
-
     use super::*;
 
     #[test]
@@ -188,5 +256,19 @@ mod tests {
         let expected = [Approx::relative(1.0007, 1e-5)];
         assert!(compare(&[f16::from_f64(1.0007)], &expected).is_ok());
         assert!(compare(&[f16::ONE], &expected).is_err());
+        let expected = [Approx::relative(1.005, 1e-5)];
+        assert!(compare(&[bf16::from_f64(1.005)], &expected).is_ok());
+        assert!(compare(&[bf16::ONE], &expected).is_err());
+    }
+
+    #[test]
+    fn infinities_and_unsampled_elements_hide_no_bias() {
+        let mut expected = vec![Approx::relative(1.0, 1e-5); 100];
+        expected.extend([Approx::FINITE; 9000].into_iter().chain([Approx::exact(f64::NEG_INFINITY)]));
+        let ending = |value: f32, last: f32| [vec![value; 9100], vec![last]].concat();
+        assert!(compare(&ending(1.0, f32::NEG_INFINITY), &expected).is_ok());
+        assert!(compare(&ending(1.0, f32::MIN), &expected).is_err());
+        assert!(compare(&ending(1.000_006, f32::NEG_INFINITY), &expected).is_err());
+        assert!(compare(&[f16::INFINITY], &[Approx::FINITE]).is_err());
     }
 }

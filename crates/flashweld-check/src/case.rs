@@ -65,11 +65,14 @@ impl Case {
     /// Runs the case on a stream of its own, with data that depends only on its name.
     pub fn run(&self, device: &Device) -> Outcome {
         let body = (self.planner)(device)?;
-        let seed = self.name.bytes().fold(0, |hash, byte| mix(hash ^ u32::from(byte)));
-        let mut rig = Rig::new(device, seed.into())?;
+        let mut rig = Rig::new(device, seed_of(&self.name))?;
         body(&mut rig)?;
         Ok(rig.worst_share())
     }
+}
+
+pub(crate) fn seed_of(name: &str) -> u64 {
+    name.bytes().fold(0, |hash, byte| mix(hash ^ u32::from(byte))).into()
 }
 
 /// What became of the cases of a run.

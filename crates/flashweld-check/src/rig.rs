@@ -1,6 +1,6 @@
 //! Device memory set up so that a kernel's stray reads, stray writes and missing writes show.
 
-use std::cell::Cell;
+use std::{cell::Cell, ops::Range};
 
 use bytemuck::Pod;
 use flashweld::{Buffer, Device, Stream, View, ViewMut, Workspace};
@@ -61,12 +61,7 @@ impl Rig {
         let (front, back) = (guard::<T>(self.front_guard_bytes), guard::<T>(BACK_GUARD_BYTES));
         let (start, len) = (front.len(), skipped + values.len());
         let total = start + len + back.len();
-        let bytes = total * size_of::<T>();
-        if let Some(limit) = self.device().info().max_buffer_bytes.filter(|&limit| bytes > limit) {
-            return Err(Failure::NotApplicable(format!(
-                "it needs a buffer of {bytes} bytes, and the limit is {limit}"
-            )));
-        }
+        self.require_room(total * size_of::<T>())?;
         let mut buffer = Buffer::zeros(self.device(), total)?;
         for (at, part) in [(0, &front[..]), (start + skipped, values), (start + len, &back[..])] {
             if !part.is_empty() {
@@ -74,6 +69,16 @@ impl Rig {
             }
         }
         Ok(Guarded { buffer, start, skipped, len })
+    }
+
+    /// Rules the case out if the device has no buffers this large.
+    pub(crate) fn require_room(&self, bytes: usize) -> Result<(), Failure> {
+        match self.device().info().max_buffer_bytes.filter(|&limit| bytes > limit) {
+            Some(limit) => {
+                Err(Failure::NotApplicable(format!("it needs a buffer of {bytes} bytes, and the limit is {limit}")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Makes a poisoned output.
@@ -123,6 +128,16 @@ impl<T: Pod> Guarded<T> {
     /// The operand, to be written.
     pub fn view_mut(&mut self) -> ViewMut<'_, T> {
         self.buffer.slice_mut(self.start..self.start + self.len).expect(INSIDE)
+    }
+
+    /// A range of the operand, to be read.
+    pub fn part(&self, range: Range<usize>) -> flashweld::Result<View<'_, T>> {
+        self.buffer.slice(self.start + range.start..self.start + range.end)
+    }
+
+    /// A range of the operand, to be written.
+    pub fn part_mut(&mut self, range: Range<usize>) -> flashweld::Result<ViewMut<'_, T>> {
+        self.buffer.slice_mut(self.start + range.start..self.start + range.end)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, num::NonZeroUsize};
 
 use flashweld::{Device, InstructionSet};
-use flashweld_check::{Case, Summary, cases, random_cases, run};
+use flashweld_check::{Case, Summary, cases, random_attention_cases, random_cases, run};
 
 fn passes(device: &Device, cases: &[Case]) -> Summary {
     let summary = run(device, cases, |_, _| {});
@@ -28,6 +28,7 @@ fn table_on_the_cpu() {
 #[test]
 fn random_shapes_on_the_cpu() {
     passes_on_every_cpu(&random_cases(1, 200));
+    passes_on_every_cpu(&random_attention_cases(2, 60));
 }
 
 #[cfg(feature = "wgpu")]
@@ -37,7 +38,8 @@ fn table_on_vulkan() {
 
     let device = Device::open(flashweld::DeviceKind::Vulkan, None)
         .unwrap_or_else(|error| panic!("{error}; `scripts/test` sets up a software adapter"));
-    for case in passes(&device, &cases()).not_applicable {
+    let cases: Vec<Case> = cases().into_iter().chain(random_attention_cases(3, 8)).collect();
+    for case in passes(&device, &cases).not_applicable {
         // Written past the harness's capture, so that it shows when the test passes.
         writeln!(std::io::stderr(), "not applicable on {device}: {case}").unwrap();
         assert!(case.contains("past 2^31 elements"), "only the huge pools may be too large for an adapter: {case}");

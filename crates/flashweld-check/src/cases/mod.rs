@@ -2,15 +2,17 @@
 
 mod activations;
 mod attention;
+mod flash;
 mod gate_up;
 mod graphs;
 mod matmul;
+mod merge;
 mod qkv;
 mod shapes;
 mod tokens;
 
 use flashweld::{Heads, InputForm, MatmulKernel, MatrixShape};
-pub use shapes::random_cases;
+pub use shapes::{random_attention_cases, random_cases};
 
 use crate::{Case, Failure};
 
@@ -21,8 +23,17 @@ const HUGE_BATCH: usize = 65_536;
 
 /// Every case.
 pub fn cases() -> Vec<Case> {
-    let families =
-        [graphs::cases, attention::cases, qkv::cases, gate_up::cases, matmul::cases, tokens::cases, activations::cases];
+    let families = [
+        graphs::cases,
+        flash::cases,
+        merge::cases,
+        attention::cases,
+        qkv::cases,
+        gate_up::cases,
+        matmul::cases,
+        tokens::cases,
+        activations::cases,
+    ];
     families.into_iter().flat_map(|family| family()).collect()
 }
 

@@ -2,13 +2,20 @@
 
 use flashweld::{Activation, GateUp, InputForm, Matmul, MatmulKernel, MatrixShape, Qkv, RopePairing, WeightType};
 
-use super::{NORMED, attention, gate_up, matmul, qkv};
+use super::{NORMED, attention, flash, gate_up, matmul, qkv};
 use crate::{Case, data::Random};
 
 /// `count` cases of the projections and of attention, whose shapes and options follow from `seed`.
 pub fn random_cases(seed: u64, count: usize) -> Vec<Case> {
     let random = &mut Random::new(seed);
-    [matmul_case, gate_up_case, qkv_case, attention_case].iter().cycle().take(count).map(|case| case(random)).collect()
+    let families = [flash::random_case, matmul_case, gate_up_case, qkv_case, attention_case];
+    families.iter().cycle().take(count).map(|case| case(random)).collect()
+}
+
+/// `count` cases of [`flashweld::Attention`] alone, whose variants, shapes and strides follow from `seed`.
+pub fn random_attention_cases(seed: u64, count: usize) -> Vec<Case> {
+    let random = &mut Random::new(seed);
+    (0..count).map(|_| flash::random_case(random)).collect()
 }
 
 /// What all projections choose.

@@ -1,8 +1,10 @@
 //! Every op in plain f64, with the error that a kernel's f32 arithmetic may add.
 
+mod attention;
 mod sampling;
 mod weights;
 
+pub use attention::{Attended, KvHead, merge};
 use flashweld::{Activation, Rope, RopePairing, f16};
 pub use sampling::Candidates;
 pub use weights::dequantize;

@@ -1,0 +1,139 @@
+//! The cases of [`Attention`]. Each variant is compiled once, and runs many lengths and layouts.
+
+mod known;
+pub(super) mod variants;
+pub(super) mod verify;
+
+use flashweld::{Attention, Device, Keys, Plan, Queries, Workspace};
+use variants::{CAUSAL, PACKED, PADDED, PAGED, PLAIN, PLAIN_CAUSAL, PLAIN_F16, SINGLE_80, Variant};
+use verify::{Expected, verify};
+
+use crate::{
+    Case, Failure, Float, Rig,
+    case::seed_of,
+    data::{Content, HostAttention, Layout, Random, Scenario},
+    with_dtype,
+};
+
+/// The most queries and keys of the calls that every variant makes. The last two are for splits along the keys.
+const LENGTHS: [[usize; 2]; 10] =
+    [[1, 1], [63, 65], [65, 63], [129, 129], [128, 256], [70, 1], [261, 517], [400, 190], [1, 2500], [5, 1100]];
+/// Enough to give each block of a persistent kernel on an H100 several tiles.
+const MANY_TILES: usize = 4 * 132;
+const REPLAYS: usize = 2;
+
+pub(super) fn cases() -> Vec<Case> {
+    let variants = variants::TABLE.into_iter().map(|variant| {
+        let name = format!("flash: {}", variant.label());
+        let scenarios = draw_scenarios(variant, &LENGTHS, &mut Random::new(seed_of(&name)));
+        case(name, scenarios, 0)
+    });
+    let tiles = [PLAIN, PLAIN_F16, CAUSAL, PACKED, PAGED].map(many_tiles);
+    let splits = [PLAIN, CAUSAL, PADDED, PACKED, PAGED, SINGLE_80].map(few_queries);
+    let groups = [PLAIN_CAUSAL, CAUSAL, PAGED].map(large_groups);
+    variants
+        .chain(tiles)
+        .chain(splits)
+        .chain(groups)
+        .chain([PLAIN_CAUSAL, CAUSAL].map(long))
+        .chain(known::cases())
+        .collect()
+}
+
+/// Any variant, with any lengths and layouts.
+pub(super) fn random_case(random: &mut Random) -> Case {
+    let mut features = Vec::new();
+    let variant = variants::draw(&mut features, random);
+    let lengths = [[70, 70], [300, 300], [8, 2000]].map(|limits| limits.map(|limit| random.within(1..limit)));
+    case(format!("flash: random {}", variant.label()), draw_scenarios(variant, &lengths, random), 0)
+}
+
+/// A call for each pair of lengths, after one with junk if the variant reads any sizes on the device.
+fn draw_scenarios(variant: Variant, lengths: &[[usize; 2]], random: &mut Random) -> Vec<Scenario> {
+    let descriptor = variant.descriptor();
+    let reads_sizes = !matches!((descriptor.queries, descriptor.keys), (Queries::Each(_), Keys::Each(_)));
+    let junk =
+        reads_sizes.then(|| Scenario { content: Content::Junk, ..Scenario::draw(descriptor, [40, 150], random) });
+    junk.into_iter().chain(lengths.iter().map(|&longest| Scenario::draw(descriptor, longest, random))).collect()
+}
+
+/// Tiles of unequal work, some with none, so that a block's pipeline starts each in another state.
+fn many_tiles(variant: Variant) -> Case {
+    let (name, heads) = (format!("flash: many tiles, {}", variant.label()), 12);
+    let random = &mut Random::new(seed_of(&name));
+    let lengths: Vec<_> = (0..MANY_TILES / heads).map(|_| [random.within(0..24), random.within(0..270)]).collect();
+    let scenarios = vec![
+        Scenario::new(variant.descriptor(), [heads, heads], &lengths),
+        Scenario::new(variant.descriptor(), [3 * heads, heads], &[[270, 40], [200, 20], [1, 40], [130, 33]]),
+    ];
+    case(name, scenarios, 1)
+}
+
+fn few_queries(variant: Variant) -> Case {
+    let calls: [(_, &[[usize; 2]]); 4] = [
+        ([1, 1], &[[1, 20_011]]),
+        ([8, 2], &[[1, 4097], [1, 70], [1, 0]]),
+        ([7, 1], &[[3, 3000]]),
+        ([1, 1], &[[140, 2100]]),
+    ];
+    let contents = [Content::Random, Content::Ramp].into_iter().cycle();
+    let scenarios = calls
+        .into_iter()
+        .zip(contents)
+        .map(|((heads, lengths), content)| Scenario { content, ..Scenario::new(variant.descriptor(), heads, lengths) });
+    case(format!("flash: few queries, {}", variant.label()), scenarios.collect(), REPLAYS)
+}
+
+/// Groups that divide no tile, or are larger than one.
+fn large_groups(variant: Variant) -> Case {
+    let random = &mut Random::new(0);
+    let scenarios =
+        [([6, 2], 130), ([14, 2], 65), ([142, 2], 5), ([160, 1], 3)].into_iter().flat_map(|(heads, queries)| {
+            let scenario = Scenario::new(variant.descriptor(), heads, &[[queries, 140], [1, 65]]);
+            [scenario.clone(), scenario.laid_out([Layout::HeadMajor; 5], random)]
+        });
+    case(format!("flash: large groups, {}", variant.label()), scenarios.collect(), 0)
+}
+
+/// Enough blocks of keys to go round any pipeline several times, with a maximum that keeps rising.
+fn long(variant: Variant) -> Case {
+    let scenario = Scenario { content: Content::Ramp, ..Scenario::new(variant.descriptor(), [1, 1], &[[2049, 2049]]) };
+    case(format!("flash: long, {}", variant.label()), vec![scenario], 1)
+}
+
+/// Runs the calls in turn with one workspace.
+fn case(name: String, scenarios: Vec<Scenario>, replays: usize) -> Case {
+    let plan = move |device: &Device| {
+        let plan = |scenario: &Scenario| Ok((scenario.clone(), Plan::attention(device, scenario.descriptor)?));
+        scenarios.iter().map(plan).collect::<flashweld::Result<Vec<_>>>()
+    };
+    Case::new(name, plan, move |rig, calls| {
+        let mut workspace = rig.workspace(calls.iter().map(|(_, plan)| plan.workspace_bytes()).fold(0, usize::max))?;
+        for (index, (scenario, plan)) in calls.iter().enumerate() {
+            with_dtype!(scenario.descriptor.dtype, check(rig, scenario, plan, &mut workspace, replays)).map_err(
+                |failure| match failure {
+                    Failure::Mismatch(fault) => {
+                        Failure::Mismatch(format!("call {index}: {fault}; {scenario}; {}", plan.explain()))
+                    }
+                    other => other,
+                },
+            )?;
+        }
+        Ok(())
+    })
+}
+
+fn check<T: Float>(
+    rig: &mut Rig,
+    scenario: &Scenario,
+    plan: &Plan<Attention>,
+    workspace: &mut Workspace,
+    replays: usize,
+) -> Result<(), Failure> {
+    let mut call = HostAttention::<T>::random(scenario, &mut rig.random);
+    let expected = Expected::new(&call, scenario);
+    if scenario.content == Content::Junk {
+        call.corrupt(&mut rig.random);
+    }
+    verify(rig, plan, &call, &expected, workspace, replays).map(drop)
+}

@@ -1,0 +1,142 @@
+//! The sets of options that the table compiles. All other sizes and values are free to vary within one.
+
+use flashweld::{
+    Algorithm, Attention,
+    Dtype::{self, *},
+    Keys, Mask, MaskKind, Queries,
+    Switch::{self, *},
+};
+
+use self::Feature::*;
+use crate::data::Random;
+
+/// An option that may need a kernel of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::cases) enum Feature {
+    Causal,
+    WindowBefore,
+    WindowAfter,
+    SoftCap,
+    Alibi,
+    Sinks,
+    Boolean,
+    Bias,
+    PackedQueries,
+    PackedKeys,
+    Padded,
+    Paged,
+    LogSumExp,
+    Naive,
+    Tiled,
+}
+
+/// A type, the dimensions of a key and of a value, subtiling and pipelining, and the other options.
+#[derive(Debug, Clone, Copy)]
+pub(in crate::cases) struct Variant<'a>(Dtype, [usize; 2], [Switch; 2], &'a [Feature]);
+
+pub(super) const PLAIN: Variant = Variant(BF16, [128, 128], [Auto, Auto], &[]);
+pub(super) const PLAIN_CAUSAL: Variant = Variant(BF16, [128, 128], [On, On], &[Causal]);
+pub(super) const PLAIN_F16: Variant = Variant(F16, [64, 64], [On, On], &[]);
+pub(in crate::cases) const CAUSAL: Variant = Variant(F16, [64, 64], [Auto, Auto], &[Causal, LogSumExp]);
+pub(super) const NARROW: Variant = Variant(BF16, [8, 8], [Off, Off], &[]);
+pub(super) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);
+pub(super) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded, Causal]);
+pub(super) const PACKED: Variant = Variant(BF16, [64, 64], [On, On], &[PackedQueries, PackedKeys, Causal, LogSumExp]);
+pub(super) const PAGED: Variant = Variant(BF16, [128, 128], [Off, On], &[PackedQueries, Paged, Causal, LogSumExp]);
+
+pub(super) const TABLE: [Variant; 36] = [
+    PLAIN,
+    PLAIN_CAUSAL,
+    PLAIN_F16,
+    CAUSAL,
+    NARROW,
+    SINGLE_80,
+    PADDED,
+    PACKED,
+    PAGED,
+    Variant(BF16, [256, 256], [On, On], &[Causal, LogSumExp]),
+    Variant(F16, [256, 256], [Off, Off], &[Causal, WindowBefore, SoftCap, Paged]),
+    Variant(BF16, [192, 128], [On, On], &[Causal, PackedQueries, PackedKeys]),
+    Variant(BF16, [512, 512], [Off, On], &[LogSumExp]),
+    Variant(F16, [512, 512], [On, Off], &[Causal, Padded, Sinks]),
+    Variant(F16, [320, 320], [On, On], &[WindowBefore, WindowAfter, Boolean]),
+    Variant(BF16, [64, 64], [Off, On], &[Causal, WindowBefore, Sinks, LogSumExp]),
+    Variant(BF16, [128, 128], [On, On], &[Bias, LogSumExp]),
+    Variant(F16, [128, 128], [On, Off], &[Boolean, Causal, LogSumExp]),
+    Variant(F16, [72, 72], [Off, On], &[Bias, Alibi, PackedQueries, PackedKeys]),
+    Variant(BF16, [80, 80], [On, Off], &[Alibi, Causal, Padded]),
+    Variant(BF16, [96, 96], [On, On], &[SoftCap, WindowAfter, Boolean, Sinks, PackedKeys]),
+    Variant(F16, [20, 20], [On, On], &[Alibi, WindowBefore, Paged, Boolean, LogSumExp]),
+    Variant(F16, [64, 256], [Off, On], &[SoftCap, Bias, Sinks, Padded, PackedQueries, LogSumExp]),
+    Variant(BF16, [40, 104], [Off, Off], &[SoftCap, Alibi, Sinks, Bias, WindowBefore, WindowAfter, Paged]),
+    Variant(F16, [128, 128], [On, On], &[Paged, WindowBefore, Causal, Sinks]),
+    Variant(F32, [64, 64], [On, On], &[Causal, WindowBefore, Sinks, Bias, PackedQueries, PackedKeys, LogSumExp]),
+    Variant(F32, [128, 128], [On, Off], &[SoftCap, Alibi, WindowAfter, Paged, LogSumExp]),
+    Variant(F32, [20, 37], [Off, Off], &[Boolean, Padded, Causal]),
+    Variant(F32, [512, 512], [Off, Off], &[Causal]),
+    Variant(BF16, [128, 128], [Off, Off], &[Naive, Causal, Boolean, Padded]),
+    Variant(F16, [72, 20], [Off, Off], &[Naive, SoftCap, Alibi, WindowBefore, Paged, LogSumExp]),
+    Variant(F32, [8, 320], [Off, Off], &[Naive, Bias, Sinks, WindowAfter, PackedQueries, PackedKeys, LogSumExp]),
+    Variant(BF16, [128, 128], [Off, Off], &[Tiled, Causal, Bias, Sinks, Paged, LogSumExp]),
+    Variant(F16, [512, 512], [Off, Off], &[Tiled, WindowBefore, PackedQueries, PackedKeys]),
+    Variant(F32, [96, 20], [Off, Off], &[Tiled, SoftCap, Alibi, WindowAfter, Boolean, Padded, LogSumExp]),
+    Variant(BF16, [192, 192], [Off, On], &[WindowBefore, WindowAfter, PackedQueries]),
+];
+
+impl Variant<'_> {
+    /// A descriptor with these options, whose sizes and values are placeholders.
+    pub fn descriptor(self) -> Attention {
+        let Self(dtype, [qk_dim, v_dim], [subtiling, pipelining], features) = self;
+        let mut call = Attention { v_dim, subtiling, pipelining, ..Attention::new(dtype, 1, [1, 1], 1, qk_dim) };
+        let mask = |kind| Some(Mask { kind, covers: [1, 1], strides: [0; 4] });
+        for feature in features {
+            match feature {
+                Causal => call.window.after = Some(0),
+                WindowBefore => call.window.before = Some(100),
+                WindowAfter => call.window.after = Some(30),
+                SoftCap => call.soft_cap = Some(5.0),
+                Alibi => call.alibi = true,
+                Sinks => call.sinks = true,
+                Boolean => call.mask = mask(MaskKind::Boolean),
+                Bias => call.mask = mask(MaskKind::Bias),
+                PackedQueries => call.queries = Queries::Packed(1),
+                PackedKeys => call.keys = Keys::Packed(1),
+                Padded => call.keys = Keys::Padded(128),
+                Paged => call.keys = Keys::Paged { pages: 1, page_tokens: 64, table_width: 1 },
+                LogSumExp => call.log_sum_exp = true,
+                Naive => call.algorithm = Algorithm::Naive,
+                Tiled => call.algorithm = Algorithm::Tiled,
+            }
+        }
+        call
+    }
+
+    pub fn label(self) -> String {
+        let Self(dtype, [qk_dim, v_dim], [subtiling, pipelining], features) = self;
+        let features: String = features.iter().map(|feature| format!(" {feature:?}")).collect();
+        format!("{dtype:?} dim={qk_dim}/{v_dim}{features} subtiling={subtiling:?} pipelining={pipelining:?}")
+            .to_lowercase()
+    }
+}
+
+/// Draws any variant, which borrows `features`.
+pub(super) fn draw<'a>(features: &'a mut Vec<Feature>, random: &mut Random) -> Variant<'a> {
+    // Each has its choices, and the odds against them.
+    let axes: [(&[Feature], usize); 10] = [
+        (&[Causal, Causal, WindowAfter], 2),
+        (&[WindowBefore], 2),
+        (&[SoftCap], 3),
+        (&[Alibi], 3),
+        (&[Sinks], 3),
+        (&[Boolean, Bias], 3),
+        (&[PackedQueries], 2),
+        (&[PackedKeys, Padded, Paged], 2),
+        (&[LogSumExp], 1),
+        (&[Naive, Tiled], 8),
+    ];
+    features.extend(axes.iter().filter_map(|(choices, odds)| choices.get(random.within(0..choices.len() + odds))));
+    let mut dim = || [random.within(1..513), 8 * random.within(1..33), 32 << random.within(0..3)][random.within(0..3)];
+    let dims = [dim(), dim()];
+    let dims = random.pick(&[dims, [dims[0]; 2]]);
+    Variant(random.pick(&[F32, F16, BF16]), dims, [(); 2].map(|()| random.pick(&[Auto, On, Off])), features)
+}

@@ -1,0 +1,177 @@
+//! [`Attention`] and [`flashweld::MergeAttention`].
+
+use flashweld::{Attention, Corner, MaskKind};
+
+use crate::{
+    Approx, Float,
+    approx::{FEW_ROUNDINGS, SHORT_SUM_TERMS},
+    data::HostAttention,
+};
+
+/// The absolute error allowed to `tanh`.
+const TANH_ERROR: f64 = 2e-6;
+/// A rounding errs by 0.43 of its bound on average, so this many bounds are seven standard deviations of a sum.
+const INDEPENDENT_ROUNDINGS: f64 = 3.0;
+/// Equal probabilities all round the same way. Twice the bound keeps their mean error within its limit.
+const SHARED_ROUNDINGS: f64 = 2.0;
+
+/// The result of one head of one query.
+#[derive(Debug, Clone)]
+pub struct Attended {
+    /// The output, before it is rounded to its type.
+    pub output: Vec<Approx>,
+    /// The logarithm of the softmax's denominator.
+    pub log_sum_exp: Approx,
+}
+
+/// The keys and values of one KV head of one sequence, gathered once for all the queries that read them.
+pub struct KvHead<'a, T> {
+    call: &'a HostAttention<T>,
+    sequence: usize,
+    keys: Vec<f32>,
+    values: Vec<f32>,
+}
+
+/// A key's share of the softmax.
+struct Weight {
+    key: usize,
+    probability: f64,
+    allowance: f64,
+}
+
+impl<'a, T: Float> KvHead<'a, T> {
+    /// Gathers them.
+    pub fn new(call: &'a HostAttention<T>, sequence: usize, kv_head: usize) -> Self {
+        let count = call.lengths(sequence)[1];
+        let [keys, values] = [1, 2].map(|tensor| {
+            let mut gathered = Vec::with_capacity(count * call.descriptor.extents()[tensor].dim);
+            for key in 0..count {
+                let row = &call.inputs[tensor][call.row(tensor, sequence, key, kv_head)];
+                gathered.extend(row.iter().map(|&element| element.into() as f32));
+            }
+            gathered
+        });
+        Self { call, sequence, keys, values }
+    }
+
+    /// Attends with a query of the sequence, in a head that reads this KV head.
+    pub fn attend(&self, query: usize, head: usize) -> Attended {
+        let Attention { v_dim, sinks, .. } = self.call.descriptor;
+        let scores = self.scores(query, head);
+        let sink = if sinks { f64::from(self.call.sinks[head]) } else { f64::NEG_INFINITY };
+        if scores.is_empty() {
+            return Attended { output: vec![Approx::exact(0); v_dim], log_sum_exp: logarithm(sink, 1.0) };
+        }
+        let largest = scores.iter().fold(sink, |largest, (_, score)| score.value.max(largest));
+        let total = scores.iter().map(|(_, score)| score.value).chain([sink]).map(|at| (at - largest).exp()).sum();
+        let weigh = |&(key, score): &(usize, Approx)| {
+            let probability: f64 = (score.value - largest).exp() / total;
+            let rounding = T::ROUNDING * probability + T::UNDERFLOW.min(probability);
+            let relative = score.allowance + exp_error(score.value - largest);
+            Weight { key, probability, allowance: probability * relative + INDEPENDENT_ROUNDINGS * rounding }
+        };
+        let weights: Vec<Weight> = scores.iter().map(weigh).collect();
+        let denominator = Approx::sum(weights.iter().map(|weight| weight.probability));
+        let independent = weights.iter().map(|weight| weight.allowance.powi(2)).sum::<f64>().sqrt();
+        // An error that all scores share cancels in the output, but not here, nor beside a sink.
+        let shared: f64 =
+            weights.iter().zip(&scores).map(|(weight, (_, score))| weight.probability * score.allowance).sum();
+        let rounding = independent.max(SHARED_ROUNDINGS * T::ROUNDING * denominator.value);
+        let beside_sink = (sink - largest).exp() / total * (shared + FEW_ROUNDINGS * sink.abs().min(f64::MAX));
+        Attended {
+            output: self.average(&weights, denominator.allowance + beside_sink),
+            log_sum_exp: logarithm(largest, total).widened(denominator.allowance + shared + rounding),
+        }
+    }
+
+    /// Each key that the query sees, with its score.
+    fn scores(&self, query: usize, head: usize) -> Vec<(usize, Approx)> {
+        let Self { call, sequence, .. } = *self;
+        let Attention { qk_dim, window, corner, soft_cap, alibi, mask, .. } = call.descriptor;
+        let [queries, keys] = call.lengths(sequence);
+        let own = query as i64 + if corner == Corner::BottomRight { keys as i64 - queries as i64 } else { 0 };
+        let row: Vec<f64> = call.inputs[0][call.row(0, sequence, query, head)].iter().map(|&q| q.into()).collect();
+        let scale = Approx::exact(call.descriptor.score_scale());
+        let score = |(key, elements): (usize, &[f32])| {
+            let distance = own.abs_diff(key as i64) as usize;
+            if (if (key as i64) < own { window.before } else { window.after }).is_some_and(|most| distance > most) {
+                return None;
+            }
+            let terms = row.iter().zip(elements).map(|(q, &k)| q * f64::from(k));
+            let (dot, squares) = terms.fold((0.0, 0.0), |(dot, squares), term| (dot + term, squares + term * term));
+            let mut score = Approx::summed(qk_dim as f64, dot, squares) * scale;
+            if let Some(cap) = soft_cap.map(f64::from) {
+                let tanh = (score.value / cap).tanh();
+                let inherited = score.allowance * (1.0 - tanh * tanh);
+                score = Approx::relative(cap * tanh, FEW_ROUNDINGS).widened(inherited + cap * TANH_ERROR);
+            }
+            if alibi {
+                score = score + Approx::exact(-f64::from(call.slopes[head]) * distance as f64);
+            }
+            let Some(mask) = mask else { return Some((key, score)) };
+            let at: usize = [sequence, head, query, key].iter().zip(mask.strides).map(|(at, step)| at * step).sum();
+            if mask.kind == MaskKind::Boolean {
+                return (call.mask[at] != 0).then_some((key, score));
+            }
+            let bias = Approx::exact(call.bias[at]);
+            // A bias that swallows the score in f64 does so in f32 too, so such keys tie exactly.
+            let score = if bias.value + score.value.abs() + 1.0 == bias.value { bias } else { score + bias };
+            (bias.value != f64::NEG_INFINITY).then_some((key, score))
+        };
+        self.keys.chunks(qk_dim).enumerate().filter_map(score).collect()
+    }
+
+    /// The weighted sum of the values, with a denominator that may be off by a share of `denominator_error`.
+    fn average(&self, weights: &[Weight], denominator_error: f64) -> Vec<Approx> {
+        let dim = self.call.descriptor.v_dim;
+        let row = |weight: &Weight| self.values[weight.key * dim..][..dim].iter().map(|&value| f64::from(value));
+        let [mut sums, mut squares, mut errors] = [(); 3].map(|()| vec![0.0; dim]);
+        for weight in weights {
+            for ((sum, square), value) in sums.iter_mut().zip(&mut squares).zip(row(weight)) {
+                *sum += weight.probability * value;
+                *square += (weight.probability * value).powi(2);
+            }
+        }
+        for weight in weights {
+            // A weight's error moves the output toward its value if the denominator shares it, and otherwise along it.
+            for ((error, sum), value) in errors.iter_mut().zip(&sums).zip(row(weight)) {
+                *error += (weight.allowance * value.abs().max((value - sum).abs())).powi(2);
+            }
+        }
+        let terms = SHORT_SUM_TERMS.max(weights.len() as f64);
+        let output = |index: usize| {
+            let size = f64::abs(sums[index]);
+            let weighting = f64::sqrt(errors[index]).max(SHARED_ROUNDINGS * T::ROUNDING * size);
+            Approx::summed(terms, sums[index], squares[index]).widened(weighting + denominator_error * size)
+        };
+        (0..dim).map(output).collect()
+    }
+}
+
+/// Joins the results of one query over two sets of keys.
+pub fn merge(parts: [&Attended; 2]) -> Attended {
+    let mut output = vec![Approx::exact(0); parts[0].output.len()];
+    let seen = parts.into_iter().filter(|part| part.log_sum_exp.value != f64::NEG_INFINITY);
+    let largest = seen.clone().fold(f64::NEG_INFINITY, |largest, part| part.log_sum_exp.value.max(largest));
+    let total: f64 = seen.clone().map(|part| (part.log_sum_exp.value - largest).exp()).sum();
+    let inherited: f64 = seen.clone().map(|part| part.log_sum_exp.allowance).sum();
+    for part in seen {
+        let gap = part.log_sum_exp.value - largest;
+        let weight = Approx::relative(gap.exp() / total, exp_error(gap) + inherited).widened(f32::UNDERFLOW);
+        output.iter_mut().zip(&part.output).for_each(|(sum, &value)| *sum = *sum + weight * value);
+    }
+    Attended { output, log_sum_exp: logarithm(largest, total).widened(inherited) }
+}
+
+/// The relative error allowed to `exp`, which grows with the rounding of its argument.
+fn exp_error(argument: f64) -> f64 {
+    FEW_ROUNDINGS * (2.0 + argument.abs())
+}
+
+/// `largest + ln(total)`.
+fn logarithm(largest: f64, total: f64) -> Approx {
+    if largest == f64::NEG_INFINITY {
+        return Approx::exact(largest);
+    }
+    Approx::relative(largest, FEW_ROUNDINGS) + Approx::relative(total.ln(), FEW_ROUNDINGS).widened(exp_error(0.0))
+}
