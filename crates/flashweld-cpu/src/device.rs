@@ -18,19 +18,26 @@ use crate::{
     kernels::{Planner, Routine},
     memory::{self, Arena, Foreign},
     pool::Pool,
+    simd::Retention,
 };
+
+/// More weights than this, for each thread, stay in no cache from one replay of a graph to the next.
+const UNCACHED_BYTES: usize = 128 << 20;
 
 pub(crate) struct Cpu {
     info: DeviceInfo,
     planner: Box<dyn Planner>,
-    threads: usize,
     queue: CpuQueue,
     arena: Arena,
 }
 
 /// All the queues of a device share one lock, under which every access to its memory happens.
 #[derive(Clone)]
-struct CpuQueue(Arc<Mutex<Pool>>);
+struct CpuQueue {
+    pool: Arc<Mutex<Pool>>,
+    threads: usize,
+    single_use: Retention,
+}
 
 struct CpuKernel {
     routine: Box<dyn Routine>,
@@ -45,7 +52,8 @@ impl Cpu {
             device: info.to_string(),
             reason: format!("a thread did not start: {error}"),
         })?;
-        Ok(Self { info, planner, threads, queue: CpuQueue(Arc::new(Mutex::new(pool))), arena: Arena::default() })
+        let queue = CpuQueue { pool: Arc::new(Mutex::new(pool)), threads, single_use: Retention::of_single_use() };
+        Ok(Self { info, planner, queue, arena: Arena::default() })
     }
 
     fn out_of_memory(&self, requested: usize) -> Error {
@@ -82,7 +90,10 @@ impl Backend for Cpu {
     }
 
     fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>> {
-        Ok(Arc::new(CpuKernel { routine: self.planner.plan(op, self.threads), device_name: self.info.name.clone() }))
+        Ok(Arc::new(CpuKernel {
+            routine: self.planner.plan(op, self.queue.threads),
+            device_name: self.info.name.clone(),
+        }))
     }
 }
 
@@ -102,7 +113,7 @@ impl Kernel for CpuKernel {
 
 impl CpuQueue {
     fn lock(&self) -> MutexGuard<'_, Pool> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.pool.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// # Safety
@@ -123,6 +134,8 @@ fn routine(call: &Call) -> &dyn Routine {
 impl Queue for CpuQueue {
     unsafe fn run(&self, calls: &[Call]) -> Result<()> {
         let mut pool = self.lock();
+        let weight_bytes: usize = calls.iter().map(|call| routine(call).weight_bytes()).sum();
+        pool.retention = if weight_bytes / self.threads > UNCACHED_BYTES { self.single_use } else { Retention::Keep };
         for (index, call) in calls.iter().enumerate() {
             let upcoming = &calls[index + 1..];
             // Attention lies between two projections, and has no weights of its own.

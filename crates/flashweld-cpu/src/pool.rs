@@ -18,7 +18,7 @@ use std::{
 
 use crate::{
     lookahead::{Forecast, Lookahead},
-    simd::prefetch_range,
+    simd::{Retention, prefetch_range},
 };
 
 /// Fewer bytes of work than this cost more to hand to another thread than to do.
@@ -39,6 +39,8 @@ pub(crate) struct Pool {
     finished: usize,
     /// What threads fetch while they wait.
     pub forecast: Forecast,
+    /// How the weights of the current calls are fetched.
+    pub retention: Retention,
     lookahead: Lookahead,
 }
 
@@ -165,6 +167,7 @@ impl Pool {
             workers: Vec::with_capacity(threads - 1),
             finished: 0,
             forecast: Forecast::default(),
+            retention: Retention::Keep,
             lookahead: Lookahead::default(),
         };
         for own in 1..threads {

@@ -31,6 +31,11 @@ pub(crate) trait Routine: Send + Sync {
         0
     }
 
+    /// About how many bytes of weights a run streams through.
+    fn weight_bytes(&self) -> usize {
+        0
+    }
+
     /// The weights that a run on these operands would stream through, if it has any.
     fn forecast(&self, _operands: &Operands) -> Option<Forecast> {
         None

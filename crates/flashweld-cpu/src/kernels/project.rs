@@ -23,7 +23,7 @@ use super::{
 use crate::{
     lookahead::{Forecast, Tiles},
     pool::Pool,
-    simd::{LANES, Simd},
+    simd::{LANES, Retention, Simd},
 };
 
 /// The activations of one pass over the weights, which should stay in a core's second-level cache.
@@ -158,6 +158,10 @@ impl<S: Simd> Routine for Project<S> {
         scratch_bytes((self.first_block() + self.batch * self.block_stride) * size_of::<Block>())
     }
 
+    fn weight_bytes(&self) -> usize {
+        self.forecast.items * self.forecast.item_bytes
+    }
+
     fn forecast(&self, operands: &Operands) -> Option<Forecast> {
         let mut forecast = self.forecast;
         for (index, tiles) in (0..).zip(&mut forecast.matrices) {
@@ -192,7 +196,10 @@ impl<S: Simd> Routine for Project<S> {
             // SAFETY: nothing writes the workspace until the next batch.
             let (floats, blocks) =
                 unsafe { (floats.part(0, count * float_stride), blocks.part(first_block, count * block_stride)) };
-            let batch = Batch { first, count, input: Activations { floats, blocks, float_stride, block_stride } };
+            // More tokens read each tile again.
+            let retention = if self.tokens <= TILE_TOKENS { pool.retention } else { Retention::Keep };
+            let batch =
+                Batch { first, count, input: Activations { floats, blocks, float_stride, block_stride, retention } };
             let input = if blocks.is_empty() { bytemuck::cast_slice(floats) } else { bytemuck::cast_slice(blocks) };
             pool.split_reading(input, items, item_bytes * count, move |items| {
                 simd.vectorize(

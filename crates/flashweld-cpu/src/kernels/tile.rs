@@ -14,7 +14,7 @@ use flashweld_core::{
 use super::{activations::Block, with_count};
 use crate::{
     memory::LINE,
-    simd::{LANES, Simd, prefetch},
+    simd::{LANES, Retention, Simd},
 };
 
 /// The most tokens that share one pass over a tile.
@@ -34,6 +34,8 @@ pub(super) struct Activations<'a> {
     /// The elements from one token to the next, in each form.
     pub float_stride: usize,
     pub block_stride: usize,
+    /// How to fetch the weights that multiply them.
+    pub retention: Retention,
 }
 
 /// Multiplies a tile of `matrix` by the first `products.len()` tokens of `input`.
@@ -139,10 +141,10 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
 
     /// Fetches one group's worth of the bytes ahead, in address order.
     #[inline(always)]
-    fn fetch_ahead(&self, group: usize) {
+    fn fetch_ahead(&self, group: usize, retention: Retention) {
         let share = Self::BYTES / CHUNK_GROUPS;
         for line in 0..share.div_ceil(LINE) {
-            prefetch(self.start.wrapping_add(PREFETCH_BYTES + group * share + line * LINE));
+            retention.prefetch(self.start.wrapping_add(PREFETCH_BYTES + group * share + line * LINE));
         }
     }
 
@@ -155,7 +157,7 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
         }
         let mut sums = [simd.splat(0.0); TOKENS];
         for group in 0..self.groups {
-            self.fetch_ahead(group);
+            self.fetch_ahead(group, input.retention);
             // Each group has a chain of its own, so that one need not wait for the last.
             let mut group_sums = [simd.splat(0.0); TOKENS];
             for plane in 0..Self::LAYOUT.code_planes() {
@@ -201,7 +203,7 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
         let chunk_scales = self.chunk_scales(scales);
         let mut sums = [simd.splat(0.0); TOKENS];
         for group in 0..self.groups {
-            self.fetch_ahead(group);
+            self.fetch_ahead(group, input.retention);
             let mut dots = [[simd.splat_int(0); 2]; TOKENS];
             for half in 0..2 {
                 let codes = self.unsigned_codes(bits, group, half);

@@ -157,16 +157,47 @@ pub(crate) fn padded<T: Copy, const N: usize>(values: &[T], padding: T) -> [T; N
     lanes
 }
 
-/// Starts to fetch the cache line at any address, valid or not.
+/// Whether fetched bytes are worth a place in the last-level cache.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) enum Retention {
+    #[default]
+    Keep,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 prefetches so far"))]
+    Discard,
+}
+
+impl Retention {
+    /// For bytes that will be gone from every cache before they are read again. AMD's processors deliver them faster
+    /// when told so. Intel's would also keep them out of the second level, and can drop them before they are used.
+    pub fn of_single_use() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth" {
+            return Self::Discard;
+        }
+        Self::Keep
+    }
+
+    /// Starts to fetch the cache line at any address, valid or not.
+    #[inline(always)]
+    pub fn prefetch<T>(self, address: *const T) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 processor has the instructions, and they never fault.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_NTA, _MM_HINT_T0, _mm_prefetch};
+            match self {
+                Self::Keep => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+                Self::Discard => _mm_prefetch::<_MM_HINT_NTA>(address.cast()),
+            }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = address;
+    }
+}
+
+/// Starts to fetch the cache line at any address, and keeps it.
 #[inline(always)]
 pub(crate) fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction, and it never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+    Retention::Keep.prefetch(address);
 }
 
 /// Starts to fetch `bytes` from any address on.
