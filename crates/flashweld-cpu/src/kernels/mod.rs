@@ -4,6 +4,7 @@
 
 mod activations;
 mod attend;
+mod attention;
 mod embed;
 mod epilogue;
 mod naive;
@@ -72,7 +73,8 @@ impl<S: Simd> Planner for S {
             Op::Sample { tokens, vocabulary, sampling } => {
                 Box::new(sample::Sample { simd, tokens, vocabulary, sampling, slots: threads.min(tokens) })
             }
-            Op::Attention(_) | Op::Merge { .. } => unreachable!(),
+            Op::Attention(descriptor) => attention::plan(simd, descriptor, threads),
+            Op::Merge { dtype, rows, dim } => attention::plan_merge(simd, dtype, rows, dim),
             Op::Scan { .. } => Box::new(scan::Scan { simd }),
         }
     }

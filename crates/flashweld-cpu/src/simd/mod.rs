@@ -4,6 +4,8 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod avx512_bf16;
 mod plain;
 #[cfg(test)]
 mod tests;
@@ -15,7 +17,11 @@ use half::f16;
 
 pub(crate) use self::plain::Plain;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use self::{avx2::Avx2, avx512::Avx512};
+pub(crate) use self::{
+    avx2::Avx2,
+    avx512::Avx512,
+    avx512_bf16::{Avx512Bf16, Bf16Pairs},
+};
 use crate::memory::LINE;
 
 /// The lanes of a vector.

@@ -1,0 +1,158 @@
+//! The matrix product that makes both the scores and the outputs.
+//!
+//! A register tile is up to 6 rows of up to 4 vectors. Each step broadcasts a word of each row of the left matrix
+//! against a vector of each *strip* of the right one. A few strips stay in cache while all the rows pass over them.
+
+use std::ops::Range;
+
+use super::{
+    Vector,
+    format::{Floats, Multiplier},
+};
+use crate::simd::{LANES, Simd};
+
+/// Equally long runs of vectors: the rows of a matrix, or its strips of 16 columns.
+pub(super) struct Grid<'a> {
+    pub vectors: &'a mut [Vector],
+    pub stride: usize,
+}
+
+impl Grid<'_> {
+    #[inline(always)]
+    pub fn run(&self, index: usize) -> &[Vector] {
+        &self.vectors[index * self.stride..][..self.stride]
+    }
+
+    #[inline(always)]
+    pub fn run_mut(&mut self, index: usize) -> &mut [Vector] {
+        &mut self.vectors[index * self.stride..][..self.stride]
+    }
+
+    /// Some of the runs.
+    #[inline(always)]
+    pub fn part(&mut self, runs: Range<usize>) -> Grid<'_> {
+        Grid { vectors: &mut self.vectors[runs.start * self.stride..runs.end * self.stride], stride: self.stride }
+    }
+}
+
+/// What becomes of a product.
+#[derive(Clone, Copy)]
+pub(super) enum Update<'a> {
+    /// It is multiplied by this, and replaces the target.
+    Replace(f32),
+    /// It is added to the target, after each row of that is multiplied by its factor.
+    AddToScaled(&'a [f32]),
+}
+
+/// The rows of `left` times the strips of `right`.
+pub(super) struct Product<'a> {
+    pub left: &'a Grid<'a>,
+    pub right: &'a Grid<'a>,
+    pub rows: usize,
+    /// The words of a row, and the vectors of a strip, that are summed over.
+    pub depth: Range<usize>,
+    /// The strips that are computed, each of which is a vector in each row of the target.
+    pub strips: Range<usize>,
+    pub update: Update<'a>,
+}
+
+impl Product<'_> {
+    pub fn compute<M: Multiplier>(&self, multiplier: M, target: &mut Grid<'_>) {
+        let (most_rows, most_strips) = match M::Simd::REGISTERS {
+            32.. => (6, 4),
+            8.. => (6, 1),
+            _ => (2, 1),
+        };
+        let mut strip = self.strips.start;
+        // Equal parts, because a narrow tile would wait for its own sums.
+        for parts_left in (1..=self.strips.len().div_ceil(most_strips)).rev() {
+            let strips = (self.strips.end - strip).div_ceil(parts_left).min(most_strips);
+            match strips {
+                1 => self.panel::<M, 1>(multiplier, most_rows, strip, target),
+                2 => self.panel::<M, 2>(multiplier, most_rows, strip, target),
+                3 => self.panel::<M, 3>(multiplier, most_rows, strip, target),
+                4 => self.panel::<M, 4>(multiplier, most_rows, strip, target),
+                _ => unreachable!("a tile has 1 to 4 strips"),
+            }
+            strip += strips;
+        }
+    }
+
+    /// Computes `STRIPS` strips of every row.
+    #[inline(always)]
+    fn panel<M: Multiplier, const STRIPS: usize>(
+        &self,
+        multiplier: M,
+        most_rows: usize,
+        strip: usize,
+        target: &mut Grid<'_>,
+    ) {
+        let mut row = 0;
+        while row < self.rows {
+            row += match (self.rows - row).min(most_rows) {
+                1 => self.tile::<M, 1, STRIPS>(multiplier, [row, strip], target),
+                2 | 3 => self.tile::<M, 2, STRIPS>(multiplier, [row, strip], target),
+                4 | 5 => self.tile::<M, 4, STRIPS>(multiplier, [row, strip], target),
+                _ => self.tile::<M, 6, STRIPS>(multiplier, [row, strip], target),
+            };
+        }
+    }
+
+    /// Computes one register tile, and returns its rows.
+    #[inline(always)]
+    fn tile<M: Multiplier, const ROWS: usize, const STRIPS: usize>(
+        &self,
+        multiplier: M,
+        [first_row, first_strip]: [usize; 2],
+        target: &mut Grid<'_>,
+    ) -> usize {
+        multiplier.vectorize(
+            #[inline(always)]
+            || {
+                let simd = multiplier.simd();
+                let sums = self.sums::<M, ROWS, STRIPS>(multiplier, first_row, first_strip);
+                for row in 0..ROWS {
+                    let target = &mut target.run_mut(first_row + row)[first_strip..][..STRIPS];
+                    for (target, sum) in target.iter_mut().zip(sums[row]) {
+                        *target = simd.lanes(match self.update {
+                            Update::Replace(scale) => simd.mul(sum, simd.splat(scale)),
+                            Update::AddToScaled(factors) => {
+                                simd.mul_add(simd.load(target), simd.splat(factors[first_row + row]), sum)
+                            }
+                        });
+                    }
+                }
+            },
+        );
+        ROWS
+    }
+
+    #[inline(always)]
+    fn sums<M: Multiplier, const ROWS: usize, const STRIPS: usize>(
+        &self,
+        multiplier: M,
+        first_row: usize,
+        first_strip: usize,
+    ) -> [[Floats<M>; STRIPS]; ROWS] {
+        let (simd, Self { left, right, depth, .. }) = (multiplier.simd(), self);
+        assert!(depth.end <= (left.stride * LANES).min(right.stride), "a product is deeper than its factors");
+        let words = left.vectors[first_row * left.stride..][..ROWS * left.stride].as_flattened();
+        let vectors = &right.vectors[first_strip * right.stride..][..STRIPS * right.stride];
+        let mut sums = [[simd.splat(0.0); STRIPS]; ROWS];
+        for step in depth.clone() {
+            let mut columns = [simd.splat(0.0); STRIPS];
+            for strip in 0..STRIPS {
+                // SAFETY: `vectors` is `STRIPS` strips, and the step is inside a strip.
+                columns[strip] = simd.load(unsafe { vectors.get_unchecked(strip * right.stride + step) });
+            }
+            for row in 0..ROWS {
+                // SAFETY: `words` is `ROWS` rows, and the step is inside a row.
+                let word = simd.splat(unsafe { *words.get_unchecked(row * left.stride * LANES + step) });
+                for strip in 0..STRIPS {
+                    sums[row][strip] = multiplier.multiply_add(word, columns[strip], sums[row][strip]);
+                }
+            }
+        }
+        sums
+    }
+}

@@ -1,0 +1,124 @@
+//! The softmax, a block of keys at a time, and the joining of its parts.
+
+use std::ops::Range;
+
+use super::{
+    Vector,
+    format::{Multiplier, Stored},
+    product::Grid,
+};
+use crate::simd::{LANES, Reduction, Simd};
+
+/// The maximum of a row that has seen no key. No finite score is lower, and -∞ less it is still -∞.
+pub(super) const NO_MAXIMUM: f32 = f32::MIN;
+
+/// Raises the maxima of the first `rows` rows to their scores in the vectors `columns`. Each row's correction is
+/// what its earlier exponentials must be multiplied by.
+#[inline(always)]
+pub(super) fn raise_maxima<S: Simd>(
+    simd: S,
+    scores: &Grid<'_>,
+    rows: usize,
+    columns: Range<usize>,
+    maxima: &mut [Vector],
+    corrections: &mut [Vector],
+) {
+    for group in 0..rows.div_ceil(LANES) {
+        let mut tops = [simd.splat(NO_MAXIMUM); LANES];
+        for (top, row) in tops.iter_mut().zip(group * LANES..rows) {
+            let (fours, rest) = scores.run(row)[columns.clone()].as_chunks::<4>();
+            let mut chains = [*top; 4];
+            for four in fours {
+                for chain in 0..4 {
+                    chains[chain] = simd.max(simd.load(&four[chain]), chains[chain]);
+                }
+            }
+            for vector in rest {
+                chains[0] = simd.max(simd.load(vector), chains[0]);
+            }
+            *top = simd.max(simd.max(chains[0], chains[1]), simd.max(chains[2], chains[3]));
+        }
+        let old = simd.load(&maxima[group]);
+        let new = simd.max(simd.reduce_each(Reduction::Largest, tops), old);
+        (maxima[group], corrections[group]) = (simd.lanes(new), simd.lanes(simd.exp(simd.sub(old, new))));
+    }
+}
+
+/// Replaces the scores in the vectors `columns` with the words of `exp(score - maximum)`, and returns their sum by
+/// lane. Word `i` is for the keys from `i * TERMS` on, so `columns` starts and ends at multiples of `TERMS`.
+#[inline(always)]
+pub(super) fn exponentiate<M: Multiplier>(
+    multiplier: M,
+    row: &mut [Vector],
+    columns: Range<usize>,
+    maximum: f32,
+) -> <M::Simd as Simd>::Floats {
+    let simd = multiplier.simd();
+    let (row, mut sum) = (&mut row[..columns.end], simd.splat(0.0));
+    for index in columns.start / M::TERMS..columns.end / M::TERMS {
+        let mut powers = [simd.splat(0.0); 2];
+        for term in 0..M::TERMS {
+            powers[term] = simd.exp(simd.sub(simd.load(&row[index * M::TERMS + term]), simd.splat(maximum)));
+            sum = simd.add(sum, powers[term]);
+        }
+        row[index] = simd.lanes(multiplier.round(powers));
+    }
+    sum
+}
+
+/// A softmax's denominator, `sum * exp(maximum)`. As one logarithm it would lose `sum` beside a huge bias.
+#[derive(Clone, Copy)]
+pub(super) struct Denominator {
+    pub maximum: f32,
+    pub sum: f32,
+}
+
+impl Denominator {
+    /// That of no keys.
+    pub const ZERO: Self = Self { maximum: NO_MAXIMUM, sum: 0.0 };
+
+    #[inline(always)]
+    pub fn from_logarithm(logarithm: f32) -> Self {
+        if logarithm == f32::NEG_INFINITY { Self::ZERO } else { Self { maximum: logarithm, sum: 1.0 } }
+    }
+
+    #[inline(always)]
+    pub fn logarithm(self) -> f32 {
+        self.maximum + self.sum.ln()
+    }
+
+    #[inline(always)]
+    fn factor(self, maximum: f32) -> f32 {
+        if self.maximum == maximum { 1.0 } else { (self.maximum - maximum).exp() }
+    }
+}
+
+/// Some keys' share of a row of the output: their denominator, and their values weighted by `exp(score - maximum)`.
+pub(super) type Part<'a, T> = (Denominator, &'a [T]);
+
+/// Writes the row that `parts` make together, and returns its denominator. A part with no keys is not read.
+#[inline(always)]
+pub(super) fn join<S: Simd, P: Stored, T: Stored, const PARTS: usize>(
+    simd: S,
+    parts: &[Part<'_, P>],
+    sink: Denominator,
+    output: &mut [T],
+) -> Denominator {
+    let maximum = parts.iter().fold(sink.maximum, |maximum, (part, _)| maximum.max(part.maximum));
+    let (mut factors, mut sum) = ([0.0; PARTS], if sink.sum == 0.0 { 0.0 } else { sink.factor(maximum) });
+    for (factor, (part, _)) in factors.iter_mut().zip(parts).filter(|(_, (part, _))| part.sum != 0.0) {
+        *factor = part.factor(maximum);
+        sum += *factor * part.sum;
+    }
+    let divisor = simd.splat(if sum == 0.0 { 1.0 } else { sum });
+    for (index, output) in output.chunks_mut(LANES).enumerate() {
+        let mut total = simd.splat(0.0);
+        for (&factor, (_, values)) in factors.iter().zip(parts) {
+            if factor != 0.0 {
+                total = simd.mul_add(P::load(simd, &values[index * LANES..]), simd.splat(factor), total);
+            }
+        }
+        T::store(simd.lanes(simd.div(total, divisor)), output);
+    }
+    Denominator { maximum, sum }
+}
