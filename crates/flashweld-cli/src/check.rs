@@ -5,6 +5,7 @@ use std::{
     time::Instant,
 };
 
+use anstream::eprintln;
 use anyhow::ensure;
 use flashweld::Device;
 use flashweld_check::{Failure, Summary};

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 
+use anstream::eprintln;
 use flashweld::{Device, DeviceKind};
 
 #[derive(clap::Args)]

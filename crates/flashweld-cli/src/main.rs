@@ -9,6 +9,7 @@ mod setup;
 
 use std::{io, process::ExitCode};
 
+use anstream::eprintln;
 use clap::{Parser, Subcommand};
 
 /// Fused, quantized transformer kernels, and a small engine that runs models on them.

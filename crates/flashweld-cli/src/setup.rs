@@ -8,7 +8,7 @@ use flashweld::{CudaWheels, Device, Quantize};
 
 pub fn cuda() -> Result<()> {
     ensure!(
-        env::var_os("FLASHWELD_CUDA_PATH").is_none(),
+        env::var_os("FLASHWELD_CUDA_PATH").is_none_or(|path| path.is_empty()),
         "FLASHWELD_CUDA_PATH is set, so what this installs would not be used: unset it"
     );
     let wheels = flashweld::cuda_wheels(0)?;

@@ -25,6 +25,7 @@ const MAX_WIDTH: usize = 1 << 24;
 /// An op with all its sizes.
 #[derive(Debug, Clone, PartialEq)]
 #[allow(missing_docs, reason = "`tokens` and `width` are the rows and the row length of the input")]
+#[allow(clippy::large_enum_variant, reason = "an op lives only while it is planned")]
 pub enum Op {
     /// One to three matrices times one input, then an epilogue.
     Project(Projection),

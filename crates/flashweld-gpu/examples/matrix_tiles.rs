@@ -11,6 +11,7 @@ use std::{error::Error, sync::Arc};
 use cubecl::prelude::*;
 use flashweld_core::{
     Matrix, MatrixShape, RowOrder, WeightType,
+    attention::Dtype,
     backend::{Backend, Call, DeviceKind, Kernel},
     operand::{Operands, Role, Span},
     pack,
@@ -117,13 +118,13 @@ fn from_registers(#[comptime] wgmma: bool) {
                 256usize,
             );
             warpgroup::fence();
-            warpgroup::multiply(SUMS, a, b, comptime![step > 0]);
+            warpgroup::multiply(SUMS, a, b, comptime![step > 0], false, Dtype::F16);
             warpgroup::commit();
             warpgroup::wait(0usize);
         } else {
             #[unroll]
             for half in 0..2usize {
-                sums[half] = ptx::mma_f16(a, activations(step, half), sums[half]);
+                sums[half] = ptx::mma(a, activations(step, half), sums[half], Dtype::F16);
             }
         }
     }

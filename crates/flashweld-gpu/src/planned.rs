@@ -4,6 +4,7 @@ use std::{
     any::Any,
     collections::HashMap,
     sync::{Arc, Mutex, OnceLock, PoisonError},
+    thread,
 };
 
 use flashweld_core::{
@@ -37,19 +38,20 @@ impl<K: Clone + Send + Sync + 'static> Kernels<K> {
     pub fn plan(
         &self,
         schedule: Schedule,
-        compile: impl Fn(&Arc<dyn Program>) -> Result<K>,
+        compile: impl Fn(&Arc<dyn Program>) -> Result<K> + Sync,
     ) -> Result<Arc<dyn Kernel>> {
-        let kernel = |Launch { program, .. }: &Launch| {
-            let slot = self
-                .0
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .entry(format!("{program:?}"))
-                .or_default()
-                .clone();
-            slot.get_or_init(|| compile(program)).clone()
+        let slot = |program: &Arc<dyn Program>| {
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).entry(format!("{program:?}")).or_default().clone()
         };
-        let kernels = schedule.launches.iter().map(kernel).collect::<Result<_>>()?;
+        let programs = schedule.launches.iter().map(|launch| &launch.program).chain(&schedule.spares);
+        let slots: Vec<_> = programs.map(|program| (slot(program), program)).collect();
+        thread::scope(|scope| {
+            for (slot, program) in slots.iter().filter(|(slot, _)| slot.get().is_none()) {
+                scope.spawn(|| slot.get_or_init(|| compile(program)));
+            }
+        });
+        let mut kernels = slots.iter().map(|(slot, _)| slot.wait().clone()).collect::<Result<Vec<_>>>()?;
+        kernels.truncate(schedule.launches.len());
         Ok(Arc::new(Planned { schedule, kernels }))
     }
 }

@@ -29,6 +29,11 @@ impl Target {
         self.cuda >= Some(90)
     }
 
+    /// Whether there is `wgmma`, which only Hopper has.
+    pub fn has_wgmma(&self) -> bool {
+        self.cuda == Some(90)
+    }
+
     /// Whether one cube can safely read what another wrote in the same launch.
     pub fn has_device_fence(&self) -> bool {
         self.cuda.is_some()

@@ -1,7 +1,7 @@
 //! Compiled kernels on disk. An entry is named by the hash of all that went into it, and starts with a checksum.
 
 use std::{
-    env, fs,
+    fs,
     io::{self, Write},
     path::PathBuf,
 };
@@ -22,8 +22,9 @@ fn checksum(key: &str, image: &[u8]) -> [u8; 16] {
 
 impl Cache {
     pub fn for_user() -> Option<Self> {
-        let root =
-            env::var_os(FOLDER_VARIABLE).map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("flashweld")))?;
+        let root = super::variable(FOLDER_VARIABLE)
+            .map(PathBuf::from)
+            .or_else(|| Some(dirs::cache_dir()?.join("flashweld")))?;
         Some(Self { folder: root.join("kernels") })
     }
 

@@ -34,6 +34,11 @@ impl Compiler {
         Self { toolkit, architecture, cache: Cache::for_user() }
     }
 
+    /// Whether NVRTC makes the GPU's own code, not PTX for the driver to finish.
+    pub fn knows_gpu(&self) -> bool {
+        self.architecture.starts_with("sm_")
+    }
+
     pub fn compile(&self, program: &dyn Program, target: Target) -> Result<Compiled> {
         let source = source::generate(program, target)?;
         let mut options = vec![format!("--gpu-architecture={}", self.architecture), "--prec-div=false".into()];
@@ -45,8 +50,13 @@ impl Compiler {
         let image = self
             .toolkit
             .nvrtc
-            .compile(&source.text, &options, self.architecture.starts_with("sm_"))
+            .compile(&source.text, &options, self.knows_gpu())
             .map_err(|log| Error::Compile { kernel: program.name().into(), log })?;
+        if let Ok(dump) = std::env::var("FW_DUMP") {
+            let stem = format!("{dump}/{}-{:08x}", program.name(), xxhash_rust::xxh3::xxh3_64(key.as_bytes()) as u32);
+            std::fs::write(format!("{stem}.cu"), format!("// {program:?}\n{}", source.text)).unwrap();
+            std::fs::write(format!("{stem}.cubin"), &image).unwrap();
+        }
         if let Some(cache) = &self.cache {
             // A cache that cannot be written costs only the time of compiling again.
             cache.put(&key, &image).ok();

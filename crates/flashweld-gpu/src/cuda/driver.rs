@@ -9,7 +9,7 @@ use std::{
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUfunction_attribute, CUresult};
 use flashweld_core::{Error, Result, backend::Memory};
 
-use super::compiler::Compiled;
+use super::{MIN_CAPABILITY, compiler::Compiled};
 use crate::kernels::{Program, operands::Argument};
 
 const MIN_DRIVER_MAJOR: u32 = 12;
@@ -92,6 +92,9 @@ impl Context {
             };
             let capability = 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                 + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+            if capability < MIN_CAPABILITY as usize {
+                return Err(unusable(format!("it is sm_{capability}, and the kernels need sm_{MIN_CAPABILITY}")));
+            }
             let processors = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?;
             let shared_bytes = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
             let mut name = [0; 256];

@@ -10,7 +10,7 @@ mod queue;
 mod source;
 mod toolkit;
 
-use std::{env, sync::Arc};
+use std::{env, ffi::OsString, sync::Arc};
 
 use flashweld_core::{
     Error, Result,
@@ -33,6 +33,11 @@ const LEVEL_VARIABLE: &str = "FLASHWELD_CUDA_LEVEL";
 const MIN_CAPABILITY: u32 = 70;
 /// Kernels use 16-byte loads.
 const ALIGNMENT: usize = 16;
+
+/// An environment variable. An empty one counts as unset, since as a path it would mean the current folder.
+fn variable(name: &str) -> Option<OsString> {
+    env::var_os(name).filter(|value| !value.is_empty())
+}
 
 /// Opens a GPU.
 pub fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
@@ -75,10 +80,13 @@ impl Cuda {
         let unusable = |reason| Error::Unusable { device: context.name.clone(), reason };
         let mut target = target_of(context.capability, context.processors, context.shared_bytes);
         let mut name = format!("{} (sm_{})", context.name, context.capability);
-        if context.capability < MIN_CAPABILITY {
-            return Err(unusable(format!("it is sm_{}, and the kernels need sm_{MIN_CAPABILITY}", context.capability)));
+        let toolkit = Toolkit::find(context.driver_major, context.capability).map_err(unusable)?;
+        let compiler = Compiler::new(toolkit, context.capability);
+        if !compiler.knows_gpu() {
+            // An older NVRTC lacks the forms of instructions that came after it.
+            target.cuda = target.cuda.min(Some(100));
         }
-        if let Some(level) = env::var_os(LEVEL_VARIABLE) {
+        if let Some(level) = variable(LEVEL_VARIABLE) {
             let capability = context.capability.min(match level.to_str() {
                 Some("mma") => 80,
                 Some("portable") => MIN_CAPABILITY,
@@ -87,9 +95,6 @@ impl Cuda {
             target = target_of(capability, context.processors, least_shared_bytes(capability));
             name += &format!(", run as sm_{capability}");
         }
-        let compiler = Toolkit::find(context.driver_major, context.capability)
-            .map(|toolkit| Compiler::new(toolkit, context.capability))
-            .map_err(unusable)?;
         let info = DeviceInfo { kind: DeviceKind::Cuda, name, alignment: ALIGNMENT, max_buffer_bytes: None };
         Ok(Self { context, info, target, compiler, kernels: Kernels::default() })
     }

@@ -10,7 +10,12 @@ use flashweld_core::{
 };
 
 use super::driver::{Context, Function, call};
-use crate::{Target, kernels::operands::SETTINGS, planned::launches, schedule::Launch};
+use crate::{
+    Target,
+    kernels::{flash::TENSOR_MAPS, operands::SETTINGS},
+    planned::launches,
+    schedule::{Launch, TensorMap},
+};
 
 /// More buffers than any kernel takes.
 const MAX_ARGUMENTS: usize = 18;
@@ -51,8 +56,16 @@ impl CudaQueue {
             addresses[index] = span.address();
             info[SETTINGS + index] = (span.bytes / argument.element_bytes) as u32;
         }
-        let mut parameters = addresses.each_mut().map(|address| std::ptr::from_mut(address).cast::<c_void>());
-        parameters[function.arguments.len()] = info.as_mut_ptr().cast();
+        // SAFETY: a tensor map is plain data, for which zeros are valid.
+        let mut maps: [sys::CUtensorMap; TENSOR_MAPS] = unsafe { std::mem::zeroed() };
+        for (map, description) in maps.iter_mut().zip(&launch.tensor_maps) {
+            encode(map, description, operands[description.role].address())?;
+        }
+        let mut parameters = [null_mut::<c_void>(); MAX_ARGUMENTS + 2];
+        let pointers = ((!launch.tensor_maps.is_empty()).then_some(maps.as_mut_ptr().cast()).into_iter())
+            .chain(addresses[..function.arguments.len()].iter_mut().map(|address| std::ptr::from_mut(address).cast()))
+            .chain([info.as_mut_ptr().cast()]);
+        parameters.iter_mut().zip(pointers).for_each(|(parameter, pointer)| *parameter = pointer);
 
         // SAFETY: an attribute is plain data, for which zeros are valid.
         let mut overlap: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
@@ -73,6 +86,27 @@ impl CudaQueue {
         // SAFETY: the parameters follow the signature that `define` gave the kernel. Every kernel waits for the one
         // before it, so it may start early.
         unsafe { call!(cuLaunchKernelEx(&config, function.handle, parameters.as_mut_ptr(), null_mut())) }
+    }
+}
+
+/// Fills a tensor map, for boxes that are written to shared memory with the 128-byte swizzle.
+fn encode(map: &mut sys::CUtensorMap, description: &TensorMap, address: u64) -> Result<()> {
+    // SAFETY: each array has the length that a rank of four asks for, and the address is only stored.
+    unsafe {
+        call!(cuTensorMapEncodeTiled(
+            map,
+            sys::CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            4,
+            address as *mut c_void,
+            description.sizes.as_ptr(),
+            description.stride_bytes.as_ptr(),
+            description.box_sizes.as_ptr(),
+            [1; 4].as_ptr(),
+            sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
+            sys::CUtensorMapSwizzle::CU_TENSOR_MAP_SWIZZLE_128B,
+            sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        ))
     }
 }
 
@@ -120,8 +154,15 @@ impl Queue for CudaQueue {
 
     unsafe fn write(&self, target: &Span, source: &[u8]) -> Result<()> {
         let _current = self.context.enter()?;
-        // SAFETY: the lengths are equal, and the driver has staged pageable memory by the time that it returns.
-        unsafe { call!(cuMemcpyHtoDAsync_v2(target.address(), source.as_ptr().cast(), source.len(), self.stream)) }
+        // The driver has staged pageable memory by the time that it returns, but it reads pinned memory later.
+        let mut kind = 0u32;
+        // SAFETY: the attribute is an integer, the lengths are equal, and `source` is not in use after the return.
+        unsafe {
+            let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+            let status = sys::cuPointerGetAttribute((&raw mut kind).cast(), attribute, source.as_ptr() as u64);
+            call!(cuMemcpyHtoDAsync_v2(target.address(), source.as_ptr().cast(), source.len(), self.stream))?;
+            if status == sys::CUresult::CUDA_SUCCESS { self.synchronize() } else { Ok(()) }
+        }
     }
 
     unsafe fn read(&self, source: &Span, target: &mut [u8]) -> Result<()> {

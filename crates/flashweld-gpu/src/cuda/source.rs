@@ -17,6 +17,7 @@ use crate::{
     kernels::{
         Program,
         operands::{Argument, define},
+        ptx::TENSOR_MAP_BYTES,
     },
 };
 
@@ -40,12 +41,19 @@ pub(super) fn generate(program: &dyn Program, target: Target) -> Result<Source> 
             kernel.shared_memory_size, target.shared_bytes
         )));
     }
-    let text = amend(&kernel.source, program.units(), program.resident_cubes());
+    let text = amend(&kernel.source, program);
     Ok(Source { text, arguments, shared_bytes: kernel.shared_memory_size.max(program.reserved_bytes()) })
 }
 
 /// Every edit that is made to what CubeCL wrote.
-fn amend(source: &str, units: usize, resident_cubes: usize) -> String {
+fn amend(source: &str, program: &dyn Program) -> String {
+    let (name, units, resident_cubes) = (program.name(), program.units(), program.resident_cubes());
+    let source = match program.tensor_maps() * TENSOR_MAP_BYTES {
+        0 => source.to_owned(),
+        // CubeCL's own tensor maps come with its barriers' headers, and with metadata in a further buffer.
+        bytes => format!("struct alignas(64) TensorMaps {{ char bytes[{bytes}]; }};\n{source}")
+            .replace(&format!(" {name}("), &format!(" {name}(const __grid_constant__ TensorMaps maps, ")),
+    };
     source
         // With it, ptxas moves loads above the wait for the previous kernel, which is a race.
         .replace("__restrict__", "")

@@ -1,14 +1,14 @@
 //! Finds NVRTC and the CUDA headers, in a toolkit or in a folder of NVIDIA's PyPI wheels.
 
 use std::{
-    env, fs,
+    fs,
     path::{Path, PathBuf},
     process::Command,
 };
 
 use flashweld_core::{Error, Result};
 
-use super::nvrtc::Nvrtc;
+use super::{nvrtc::Nvrtc, variable};
 
 /// The only place to look, when it is set.
 const PATH_VARIABLE: &str = "FLASHWELD_CUDA_PATH";
@@ -65,6 +65,7 @@ impl Toolkit {
     /// The first toolkit that suits the driver and the GPU, or what to do about there being none.
     pub fn find(driver_major: u32, capability: u32) -> Result<Self, String> {
         let majors: Vec<_> = usable_majors(driver_major, capability).collect();
+        let versions = majors.iter().map(u32::to_string).collect::<Vec<_>>().join(" or ");
         let mut failure = String::new();
         let mut look = |root: PathBuf| {
             majors.iter().find_map(|&major| match Self::load(&root, major)? {
@@ -75,14 +76,14 @@ impl Toolkit {
                 }
             })
         };
-        if let Some(root) = env::var_os(PATH_VARIABLE) {
+        if let Some(root) = variable(PATH_VARIABLE) {
             let found = look(root.clone().into());
             return found.ok_or_else(|| {
-                format!("{PATH_VARIABLE} is {root:?}, which has no NVRTC of CUDA {majors:?} with headers{failure}")
+                format!("{PATH_VARIABLE} is {root:?}, which has no NVRTC of CUDA {versions} with headers{failure}")
             });
         }
         let installed = MAJORS.into_iter().filter_map(setup_folder);
-        let named = ["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+        let named = ["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"].into_iter().filter_map(variable).map(PathBuf::from);
         let usual = ["/usr/local/cuda", "/opt/cuda", "/usr"].map(PathBuf::from);
         let found = installed
             .chain(named)
@@ -90,7 +91,7 @@ impl Toolkit {
             .chain(std::iter::once_with(python_folders).flatten())
             .find_map(&mut look);
         found.ok_or_else(|| {
-            format!("there is no NVRTC of CUDA {majors:?} with headers{failure}: run `flashweld setup cuda`")
+            format!("there is no NVRTC of CUDA {versions} with headers{failure}: run `flashweld setup cuda`")
         })
     }
 

@@ -4,7 +4,7 @@ use cubecl::prelude::*;
 use half::f16;
 
 use super::{
-    F2, PLAIN_UNITS,
+    F2, PLAIN_UNITS, U4,
     operands::{Setting, setting},
 };
 use crate::Target;
@@ -130,4 +130,30 @@ pub fn filled<T: CubePrimitive>(value: T, #[comptime] length: usize) -> Array<T>
 #[cube]
 pub fn not_a_number() -> f32 {
     f32::reinterpret(setting(Setting::Cubes) | 0x7FC0_0000u32)
+}
+
+/// -∞. Shaders make it at run time, like [`not_a_number`].
+#[cube]
+pub fn minus_infinity(#[comptime] target: Target) -> f32 {
+    if comptime![target.cuda.is_some()] {
+        f32::reinterpret(0xFF80_0000u32.runtime())
+    } else {
+        f32::reinterpret((setting(Setting::Cubes) & 0x8000_0000u32) | 0xFF80_0000u32)
+    }
+}
+
+/// Transposes the 4 × 4 words of each four adjacent lanes.
+#[cube]
+pub fn transpose_in_fours(words: U4) -> U4 {
+    let mut result = words;
+    #[unroll]
+    for trade in 0..4usize {
+        let (bit, low) = comptime![[(1usize, 0usize), (1, 2), (2, 0), (2, 1)][trade]];
+        let upper = unit() & bit != 0;
+        let (first, second) = (result.extract(low), result.extract(comptime![low + bit]));
+        let received = plane_shuffle_xor(select(upper, first, second), comptime![bit as u32]);
+        result.insert(low, select(upper, received, first));
+        result.insert(comptime![low + bit], select(upper, second, received));
+    }
+    result
 }

@@ -9,9 +9,10 @@
 )]
 
 pub mod activations;
-pub mod attention;
 pub mod collective;
+pub mod decode_attention;
 pub mod epilogue;
+pub mod flash;
 pub mod operands;
 pub mod project;
 pub mod ptx;
@@ -49,6 +50,11 @@ pub trait Program: Debug + Send + Sync + 'static {
 
     /// The shared memory to reserve even if it uses less, which limits the cubes on a multiprocessor.
     fn reserved_bytes(&self) -> usize {
+        0
+    }
+
+    /// The tensor maps that it takes before its buffers.
+    fn tensor_maps(&self) -> usize {
         0
     }
 

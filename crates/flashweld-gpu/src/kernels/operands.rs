@@ -33,10 +33,28 @@ pub enum Setting {
     /// f32: the logarithm of min-p.
     LogMinP,
     NoiseKey,
+    /// One that a family of kernels numbers for itself.
+    Own(usize),
+}
+
+impl Setting {
+    /// Its place among a launch's words.
+    pub const fn index(self) -> usize {
+        match self {
+            Self::Cubes => 0,
+            Self::Tokens => 1,
+            Self::Real => 2,
+            Self::TopK => 3,
+            Self::TopP => 4,
+            Self::LogMinP => 5,
+            Self::NoiseKey => 6,
+            Self::Own(index) => 7 + index,
+        }
+    }
 }
 
 /// The words that a launch passes for its settings.
-pub const SETTINGS: usize = 8;
+pub const SETTINGS: usize = 48;
 
 /// One buffer argument of a kernel.
 #[derive(Debug, Clone, Copy)]
@@ -85,7 +103,7 @@ pub fn read<T: CubePrimitive>(#[comptime] role: Role, index: usize) -> T {
 pub fn setting(#[comptime] which: Setting) -> u32 {
     intrinsic!(|scope| {
         let word = u32::__expand_as_type(scope);
-        let read = ReadScalarOp::new(scope.ctx_mut(), word, which as usize);
+        let read = ReadScalarOp::new(scope.ctx_mut(), word, which.index());
         scope.register_with_result(&read).into()
     })
 }

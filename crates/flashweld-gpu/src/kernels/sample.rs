@@ -12,7 +12,7 @@ use flashweld_core::{
 
 use super::{
     Program,
-    collective::{Reduce, across_cube, cube_index, plane_results, unit},
+    collective::{Reduce, across_cube, cube_index, minus_infinity, plane_results, unit},
     operands::{Setting, operand, read, real_setting, setting},
     ptx,
 };
@@ -77,11 +77,6 @@ fn gap(logit: f32, top: f32) -> f32 {
 }
 
 #[cube]
-fn minus_infinity() -> f32 {
-    f32::reinterpret(setting(Setting::Cubes) >> 31 << 31 | 0xFF80_0000u32)
-}
-
-#[cube]
 impl Row {
     /// A unit's next logits from token `first`, a cube's width apart. Past the end they are -∞.
     fn load(&self, first: usize) -> Array<f32> {
@@ -89,7 +84,7 @@ impl Row {
         #[unroll]
         for load in 0..LOADS_IN_FLIGHT {
             let token = first + comptime![load * self.config.target.row_units()];
-            logits[load] = minus_infinity();
+            logits[load] = minus_infinity(comptime![self.config.target]);
             if token < comptime![self.config.vocabulary] {
                 logits[load] = read::<f32>(Role::Input, self.start + token);
             }
@@ -105,7 +100,7 @@ impl Row {
     /// the tokens above `cut` that min-p keeps.
     fn best(&mut self, top: f32, cut: f32, draw_key: u32, #[comptime] noisy: bool) -> u32 {
         let units = comptime![self.config.target.row_units()];
-        let mut best = minus_infinity();
+        let mut best = minus_infinity(comptime![self.config.target]);
         let mut winner = 0usize;
         for first in range_stepped(unit(), comptime![self.config.vocabulary], comptime![units * LOADS_IN_FLIGHT]) {
             let logits = self.load(first);
@@ -115,7 +110,7 @@ impl Row {
                 let mut score = logits[load];
                 if noisy {
                     let gap = gap(logits[load], top);
-                    score = minus_infinity();
+                    score = minus_infinity(comptime![self.config.target]);
                     if logits[load] > cut && gap >= max(real_setting(Setting::LogMinP), -NOISE_RANGE) {
                         score = gap + gumbel(draw_key, token as u32);
                     }
@@ -129,7 +124,7 @@ impl Row {
         let overall = self.reduce(best, Reduce::Max);
         // Ids are exact as floats, since a row has at most 2²⁴.
         let first = -self.reduce(select(best == overall, -f32::cast_from(winner), f32::MIN), Reduce::Max);
-        select(overall > minus_infinity(), u32::cast_from(first), u32::MAX)
+        select(overall > minus_infinity(comptime![self.config.target]), u32::cast_from(first), u32::MAX)
     }
 
     /// How many logits are above `cut`, and their probability over that of the likeliest token.
@@ -198,7 +193,7 @@ fn sample(#[comptime] config: Sample) {
             let logits = operand::<f32>(Role::Input);
             let top = logits[row.start + token as usize];
             let draw_key = mix(mix(setting(Setting::NoiseKey) ^ index as u32) ^ counter);
-            let mut cut = minus_infinity();
+            let mut cut = minus_infinity(config.target);
             loop {
                 token = row.best(top, cut, draw_key, true);
                 cut = logits[row.start + token as usize];

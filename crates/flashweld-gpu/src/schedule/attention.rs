@@ -1,59 +1,233 @@
-//! Chooses the shape of the decode attention kernel.
+//! Chooses the level, the tile and the order of work of an attention call.
+
+use std::sync::Arc;
 
 use flashweld_core::{
-    op::Heads,
-    operand::{COUNTER_BYTES, Role},
+    attention::{Attention, Corner, Dtype, Extent, Keys, MAX_LENGTH, Queries, Strides, Switch, Window},
+    operand::Role,
 };
 
-use super::{Launch, Schedule};
+use super::{Launch, Schedule, TensorMap, tiles::shape};
 use crate::{
     Target,
     kernels::{
-        attention::{Attend, MergeSplits, PARTS, TILE_HEADS},
+        PLAIN_UNITS,
+        flash::{
+            BOX_COLUMNS, Flash, Level, Variant,
+            merge::{MergeParts, MergeRecords},
+            sizes::{Size, Tensor},
+        },
         operands::Setting,
     },
 };
 
-/// Above this a warp's share of K, V and the output does not fit its registers.
-const MAX_MMA_DIM: usize = 256;
-/// The vectors of queries, and as many of outputs, that a lane of the portable loop can keep in registers.
-const MAX_LANE_VECTORS: usize = 8;
-/// More splits would cost more to merge than they gain.
+/// The keys and values that the tiles in progress may share in L2.
+const SECTION_BYTES: usize = 16 << 20;
+/// A split of fewer blocks costs more to start and merge than it gains.
+const MIN_SPLIT_BLOCKS: usize = 4;
 const MAX_SPLITS: usize = 64;
+/// The elements in 16 bytes, at which the matrix levels load and store.
+const VECTOR_ELEMENTS: usize = 8;
 
-pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, target: Target) -> Schedule {
-    let mma = target.has_mma() && heads.dim <= MAX_MMA_DIM;
-    let mut config = Attend { heads, cube_heads: 1, splits: 1, lanes: 32, mma, target };
-    let mut most_heads = TILE_HEADS;
-    if !mma {
-        config.lanes = config.vectors().next_power_of_two().clamp(4, target.plane);
-        most_heads =
-            (MAX_LANE_VECTORS / config.lane_vectors()).min(target.shared_bytes / (PARTS * config.record() * 4));
-    }
-    config.cube_heads = heads.group().div_ceil(heads.group().div_ceil(most_heads.max(1)));
+/// How a call's queries fall into tiles.
+struct Tiling {
+    pack: usize,
+    tile_queries: usize,
+    tiles: usize,
+    lanes: usize,
+}
 
-    // Lengths are known only on the device, so there are always enough splits to fill it.
-    let works = tokens * config.token_cubes();
-    if works <= COUNTER_BYTES / size_of::<u32>() {
-        config.splits = (target.processors / works).clamp(1, MAX_SPLITS);
+impl Tiling {
+    /// Packs as many heads into a tile as makes the fewest tiles, and as few as that needs.
+    fn new(attention: &Attention, rows: usize) -> Self {
+        let with_pack = |pack: usize| {
+            let (tile_queries, head_blocks) = (rows / pack, attention.heads / pack);
+            let (tiles, lanes) = match attention.queries {
+                Queries::Each(queries) => (queries.div_ceil(tile_queries), attention.batch * head_blocks),
+                Queries::Packed(queries) => (queries / tile_queries + attention.batch, head_blocks),
+            };
+            Self { pack, tile_queries, tiles, lanes }
+        };
+        let packs = (1..=rows.min(attention.group())).filter(|&pack| attention.group().is_multiple_of(pack));
+        packs.map(with_pack).min_by_key(Self::count).expect("one head always divides a group")
     }
+
+    fn count(&self) -> usize {
+        self.tiles * self.lanes
+    }
+}
+
+pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
+    let variant = Variant::of(attention);
+    let obstacle = matrix_obstacle(attention, target);
+    let pipelined = attention.pipelining != Switch::Off;
+    let [plain, subtiled] = [false, true]
+        .map(|subtiled| shape(variant, attention.algorithm, obstacle.is_none(), subtiled, pipelined, target));
+    let items = |config: &Flash| Tiling::new(attention, config.tile_rows()).count() * config.slices();
+    let config = match attention.subtiling {
+        Switch::On => subtiled,
+        Switch::Off => plain,
+        // Large tiles pay if they are mostly full, and still occupy most of the device.
+        Switch::Auto if 3 * items(&subtiled) <= 2 * items(&plain) && 2 * items(&subtiled) > target.processors => {
+            subtiled
+        }
+        Switch::Auto => plain,
+    };
+
+    let tiling = Tiling::new(attention, config.tile_rows());
+    let naive = config.level == Level::Naive;
+    let most_splits =
+        if naive { 1 } else { (attention.most_keys() / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS) };
+    let splits = (target.processors / items(&config)).clamp(1, most_splits);
+    let total = items(&config) * splits;
 
     let mut schedule = Schedule::default();
-    let partials = (config.splits > 1)
-        .then(|| (Role::Scratch, schedule.reserve(works * config.splits * config.records() * size_of::<f32>())));
-    let attend = Launch::new(config, target.grid(works * config.splits), tokens).with(Setting::Real, scale.to_bits());
-    schedule.launches.push(attend.redirect(partials.as_slice()));
-    if config.splits > 1 && !target.has_device_fence() {
-        schedule.launches.push(Launch::new(MergeSplits(config), works, tokens).redirect(partials.as_slice()));
+    let rows = attention.total_queries() * attention.heads;
+    let floats = if naive {
+        rows * attention.most_keys()
+    } else if splits > 1 {
+        rows * splits * variant.record()
+    } else {
+        1
+    };
+    let scratch = [(Role::Scratch, schedule.reserve(floats * size_of::<f32>()))];
+    let persistent = matches!(config.level, Level::Hopper { .. });
+    let cubes = if persistent { total.min(target.processors) } else { total };
+    let describe = |launch: Launch| {
+        with_sizes(launch, attention, &tiling)
+            .with(Size::Splits.setting(), splits as u32)
+            .with(Size::Items.setting(), total as u32)
+            .redirect(&scratch)
+    };
+    let mut main = describe(Launch::new(config, cubes, 1));
+    if persistent {
+        main.tensor_maps = tensor_maps(attention, &config, &tiling);
     }
-    let main_loop = match (mma, target.has_mma()) {
-        (true, _) => "mma.sync",
-        (false, true) => "portable (the head is too wide for mma.sync)",
-        (false, false) => "portable",
+    schedule.launches.push(main);
+    let merge = MergeRecords { variant, target };
+    if splits > 1 {
+        schedule.launches.push(describe(Launch::new(
+            merge,
+            (rows * variant.v_dim).div_ceil(PLAIN_UNITS),
+            attention.total_queries(),
+        )));
+    }
+    if !naive {
+        schedule.spares.push(Arc::new(merge));
+    }
+    if attention.subtiling == Switch::Auto {
+        schedule.spares.push(Arc::new(if config == plain { subtiled } else { plain }));
+    }
+
+    let level = match (config.level, obstacle) {
+        (Level::Naive, _) => "naive".into(),
+        (Level::Portable { passes: 2, .. }, _) => "tiled, in two passes".into(),
+        (Level::Portable { .. }, obstacle) => {
+            format!("portable flash (no matrix instructions: {})", obstacle.unwrap_or_default())
+        }
+        (Level::Mma, _) => format!("mma.sync flash, {}pipelined", if pipelined { "" } else { "not " }),
+        (Level::Hopper { stages, .. }, _) => {
+            format!("wgmma flash, {}pipelined, {stages} stages", if pipelined { "" } else { "not " })
+        }
     };
     schedule.description = format!(
-        "{main_loop} decode attention: {} heads share each read, and long contexts take {} splits",
-        config.cube_heads, config.splits
+        "{level}: tiles of {} queries × {} heads, blocks of {} keys, {} slices of the values, {splits} splits of the keys",
+        tiling.tile_queries,
+        tiling.pack,
+        config.block,
+        config.slices()
     );
     schedule
+}
+
+pub(super) fn merge(dtype: Dtype, rows: usize, dim: usize, target: Target) -> Schedule {
+    Schedule::single(Launch::new(MergeParts { dtype, dim, target }, (rows * dim).div_ceil(PLAIN_UNITS), rows))
+}
+
+/// The strides of an extent's batch, token and head axes. An axis of one element has none.
+fn used_strides(extent: Extent, strides: Strides) -> [usize; 3] {
+    extent.axes(strides).map(|(size, stride)| if size > 1 { stride } else { 0 })
+}
+
+/// Why NVIDIA's matrix instructions cannot take a call, if they cannot.
+fn matrix_obstacle(attention: &Attention, target: Target) -> Option<&'static str> {
+    let tensors = attention.extents().into_iter().zip(attention.tensor_strides()).take(Tensor::LogSumExp as usize);
+    let mut sizes = tensors.flat_map(|(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim]));
+    if !target.has_mma() {
+        Some("they need CUDA and sm_80")
+    } else if attention.dtype == Dtype::F32 {
+        Some("they would round f32 inputs")
+    } else if !sizes.all(|size| size.is_multiple_of(VECTOR_ELEMENTS)) {
+        Some("they need head dimensions and strides that are multiples of 8")
+    } else {
+        None
+    }
+}
+
+fn with_sizes(launch: Launch, attention: &Attention, tiling: &Tiling) -> Launch {
+    let (extents, strides) = (attention.extents(), attention.tensor_strides());
+    let reach = |limit: Option<usize>| limit.unwrap_or(usize::MAX).min(2 * MAX_LENGTH);
+    // Only a window makes tiles unequal. Otherwise the tiles of one KV head go together, and share all their reads.
+    let lanes_per_head = attention.group() / tiling.pack;
+    let head_bytes = attention.most_keys() * (attention.qk_dim + attention.v_dim) * attention.dtype.bytes();
+    let heads_together = if attention.window == Window::FULL {
+        1
+    } else {
+        (crate::knob("SECTION", SECTION_BYTES >> 20) * (1 << 20) / head_bytes).max(1)
+    };
+    let (covers, mask_strides) = attention.mask.map_or(([1, 1], [0; 4]), |mask| {
+        let sizes = [attention.batch, attention.heads, mask.covers[0], mask.covers[1]];
+        (mask.covers, std::array::from_fn(|axis| if sizes[axis] > 1 { mask.strides[axis] } else { 0 }))
+    });
+    let mask_aligned =
+        mask_strides[3] == 1 && mask_strides[..3].iter().all(|stride| stride.is_multiple_of(VECTOR_ELEMENTS));
+    let sizes = [
+        (Size::Batch, attention.batch),
+        (Size::Queries, extents[0].tokens),
+        (Size::Keys, attention.most_keys()),
+        (Size::Pages, if let Keys::Paged { pages, .. } = attention.keys { pages } else { 0 }),
+        (Size::Heads, attention.heads),
+        (Size::Group, attention.group()),
+        (Size::Pack, tiling.pack),
+        (Size::TileQueries, tiling.tile_queries),
+        (Size::Tiles, tiling.tiles),
+        (Size::Lanes, tiling.lanes),
+        (Size::Section, (heads_together * lanes_per_head).min(tiling.lanes)),
+        (Size::Before, reach(attention.window.before)),
+        (Size::After, reach(attention.window.after)),
+        (Size::BottomRight, (attention.corner == Corner::BottomRight).into()),
+        (Size::SoftCap, attention.soft_cap.unwrap_or(0.0).to_bits() as usize),
+        (Size::MaskQueries, covers[0]),
+        (Size::MaskKeys, covers[1]),
+        (Size::MaskAligned, mask_aligned.into()),
+    ];
+    let tensor_strides = (0..extents.len()).flat_map(|index| {
+        let used = used_strides(extents[index], strides[index]);
+        (0..3).map(move |axis| (Size::stride(index, axis), used[axis]))
+    });
+    (sizes.into_iter().map(|(size, value)| (size.setting(), value)))
+        .chain((0..4).map(|axis| (Size::mask_stride(axis), mask_strides[axis])))
+        .chain(tensor_strides)
+        .fold(launch.with(Setting::Real, attention.score_scale().to_bits()), |launch, (setting, value)| {
+            launch.with(setting, value as u32)
+        })
+}
+
+/// Q, K and V by dimension, head, token and batch.
+fn tensor_maps(attention: &Attention, config: &Flash, tiling: &Tiling) -> Vec<TensorMap> {
+    let map = |tensor: Tensor, heads, tokens| {
+        let extent = attention.extents()[tensor as usize];
+        let [batch, token, head] = used_strides(extent, attention.tensor_strides()[tensor as usize]);
+        TensorMap {
+            role: tensor.role(),
+            sizes: [extent.dim, extent.heads, extent.tokens, extent.batch].map(|size| size as u64),
+            stride_bytes: [head, token, batch].map(|stride| (stride * attention.dtype.bytes()) as u64),
+            box_sizes: [BOX_COLUMNS, heads, tokens, 1].map(|size| size as u32),
+        }
+    };
+    vec![
+        map(Tensor::Queries, tiling.pack, tiling.tile_queries),
+        map(Tensor::Keys, 1, config.piece()),
+        map(Tensor::Values, 1, config.piece()),
+    ]
 }

@@ -1,7 +1,9 @@
 //! Turns an op into launches: which kernels, in what shape, on how many cubes. Both runtimes follow its result.
 
 mod attention;
+mod decode_attention;
 mod project;
+mod tiles;
 
 use std::sync::Arc;
 
@@ -31,6 +33,8 @@ const SCRATCH_ALIGNMENT: usize = 256;
 pub struct Schedule {
     /// The launches.
     pub launches: Vec<Launch>,
+    /// The kernels that other lengths would use. They are compiled now, so that a new length never waits for one.
+    pub spares: Vec<Arc<dyn Program>>,
     /// The scratch memory that they use.
     pub scratch_bytes: usize,
     /// What was chosen, and why.
@@ -44,8 +48,23 @@ pub struct Launch {
     pub program: Arc<dyn Program>,
     /// The value of each [`Setting`].
     pub settings: [u32; SETTINGS],
+    /// The tensors that it copies boxes of.
+    pub tensor_maps: Vec<TensorMap>,
     /// Operands that the kernel finds in the scratch memory, not among the call's.
     redirected: Vec<(Role, Scratch)>,
+}
+
+/// An operand of 16-bit elements as a tensor of four dimensions, the innermost first.
+#[derive(Debug, Clone, Copy)]
+pub struct TensorMap {
+    /// The operand.
+    pub role: Role,
+    /// The size of each dimension.
+    pub sizes: [u64; 4],
+    /// The stride of each but the first.
+    pub stride_bytes: [u64; 3],
+    /// The sizes of what one copy takes.
+    pub box_sizes: [u32; 4],
 }
 
 /// A range of the scratch memory.
@@ -58,7 +77,12 @@ struct Scratch {
 impl Launch {
     /// A launch of `cubes` cubes for `tokens` tokens.
     pub fn new(program: impl Program, cubes: usize, tokens: usize) -> Self {
-        let launch = Self { program: Arc::new(program), settings: [0; SETTINGS], redirected: Vec::new() };
+        let launch = Self {
+            program: Arc::new(program),
+            settings: [0; SETTINGS],
+            tensor_maps: Vec::new(),
+            redirected: Vec::new(),
+        };
         launch.with(Setting::Cubes, cubes as u32).with(Setting::Tokens, tokens as u32)
     }
 
@@ -68,7 +92,7 @@ impl Launch {
     }
 
     fn with(mut self, setting: Setting, bits: u32) -> Self {
-        self.settings[setting as usize] = bits;
+        self.settings[setting.index()] = bits;
         self
     }
 
@@ -79,7 +103,7 @@ impl Launch {
 
     /// The size of the grid.
     pub fn cubes(&self) -> u32 {
-        self.settings[Setting::Cubes as usize]
+        self.settings[Setting::Cubes.index()]
     }
 
     /// The memory that plays `role` in this launch of a call.
@@ -97,7 +121,7 @@ impl Schedule {
         let tokens = op.tokens();
         match *op {
             Op::Project(ref projection) => project::schedule(projection, target),
-            Op::Attend { heads, scale, .. } => attention::schedule(heads, tokens, scale, target),
+            Op::Attend { heads, scale, .. } => decode_attention::schedule(heads, tokens, scale, target),
             Op::Finish { ref rows, epilogue, .. } => {
                 let ending = Ending { epilogue, rows: rows[0] };
                 Self::single(Launch::plain(Finish { ending, target }, ending.pairs(), tokens))
@@ -115,7 +139,8 @@ impl Schedule {
                     .with(Setting::LogMinP, sampling.min_p.ln().max(f32::MIN).to_bits())
                     .with(Setting::NoiseKey, sampling.key()),
             ),
-            Op::Attention(_) | Op::Merge { .. } => unreachable!(),
+            Op::Attention(ref attention) => attention::schedule(attention, target),
+            Op::Merge { dtype, rows, dim } => attention::merge(dtype, rows, dim, target),
             Op::Scan { .. } => Self::single(Launch::new(Scan { target }, SCAN_OUTPUTS, tokens)),
         }
     }
@@ -123,7 +148,7 @@ impl Schedule {
     /// The schedule of an op that has only one kernel.
     pub fn single(launch: Launch) -> Self {
         let description = format!("{} on {} cubes", launch.program.name(), launch.cubes());
-        Self { launches: vec![launch], scratch_bytes: 0, description }
+        Self { launches: vec![launch], description, ..Self::default() }
     }
 
     fn reserve(&mut self, bytes: usize) -> Scratch {

@@ -13,7 +13,7 @@ pub struct DecodeAttention {
     pub tokens: usize,
     /// The heads. Their dimension is a multiple of 8.
     pub heads: Heads,
-    /// Multiplies each score.
+    /// Multiplies each score. On CUDA a query times the scale must be within f16's range, as the keys are.
     pub scale: f32,
 }
 

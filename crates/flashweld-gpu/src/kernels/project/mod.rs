@@ -181,7 +181,7 @@ fn run_round(
 #[cube]
 fn sync_teams(#[comptime] config: Project) {
     if comptime![config.stages > 0] {
-        ptx::sync_first(comptime![config.unit_count()]);
+        ptx::named_sync(1u32, comptime![config.unit_count()]);
     } else {
         sync_cube();
     }

@@ -100,6 +100,8 @@ impl Ring {
             let (address, bytes) = further.advance(config);
             ptx::bulk_prefetch(address, bytes);
         }
+        // The waits below are bounded, so they must not include the previous kernel, however long that takes.
+        ptx::await_previous(config.target);
         while cursor.slot < end {
             let (address, bytes) = cursor.advance(config);
             ptx::barrier_wait(empty(self.barriers, self.stage), self.parity ^ 1);
@@ -109,7 +111,7 @@ impl Ring {
 
     fn fill(&mut self, address: u64, bytes: u32, #[comptime] config: Project) {
         let to = self.stages + self.stage * comptime![config.stage_bytes() as u32];
-        ptx::bulk_copy(to, address, bytes, full(self.barriers, self.stage));
+        ptx::bulk_copy(to, address, bytes, full(self.barriers, self.stage), config.target);
         self.next(config);
     }
 

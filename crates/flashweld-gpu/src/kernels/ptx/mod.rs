@@ -10,6 +10,11 @@ use cubecl::prelude::*;
 pub use self::{pipeline::*, warp::*};
 use crate::Target;
 
+/// PTX's name for a type.
+fn suffix(dtype: flashweld_core::attention::Dtype) -> String {
+    format!("{dtype:?}").to_lowercase()
+}
+
 /// The value that a variable holds. `gpu_asm!` would otherwise pass a mutable variable's address.
 #[cube]
 fn now<T: CubePrimitive>(variable: T) -> T {
@@ -73,18 +78,23 @@ pub fn shared_address<T: CubePrimitive>(buffer: &[T]) -> u32 {
     u32::cast_from(address)
 }
 
-/// Adds one to a counter and returns its old value. After a `sync_cube`, it publishes what the cube wrote, and
-/// acquires what cubes that counted earlier wrote. It sets the counter to zero instead if it was `last`.
+/// Adds one to a counter, or sets it to zero if it was `last`, and returns its old value.
+#[cube]
+pub fn count(counters: &[u32], index: usize, last: u32) -> u32 {
+    increment(counters, index, last, "relaxed")
+}
+
+/// [`count`] after a `sync_cube`: it publishes what the cube wrote, and acquires what cubes that counted earlier wrote.
 #[cube]
 pub fn count_arrival(counters: &[u32], index: usize, last: u32) -> u32 {
+    increment(counters, index, last, "acq_rel")
+}
+
+#[cube]
+fn increment(counters: &[u32], index: usize, last: u32, #[comptime] order: &str) -> u32 {
     let last = now::<u32>(last);
     let address = global_address::<u32>(counters, index);
     let old: u32;
-    gpu_asm!(
-        "atom.acq_rel.gpu.global.inc.u32 {old}, [{address}], {last};",
-        old = out(_) old,
-        address = in(_) address,
-        last = in(_) last
-    );
+    gpu_asm!("atom.{}.gpu.global.inc.u32 {}, [{}], {};", const order, out(_) old, in(_) address, in(_) last);
     old
 }

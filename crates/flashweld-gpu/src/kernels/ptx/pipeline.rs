@@ -3,6 +3,10 @@
 use cubecl::prelude::*;
 
 use super::now;
+use crate::{
+    Target,
+    kernels::{U2, U4},
+};
 
 /// Makes an 8-byte barrier whose phases each take `arrivals`. [`publish_barriers`] must follow.
 #[cube]
@@ -18,10 +22,33 @@ pub fn barrier_arrive(barrier: u32) {
     gpu_asm!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(_) barrier);
 }
 
-/// `sync_cube` for the first `units` of a cube.
+/// One lane of the warp arrives, after what all of them did before.
 #[cube]
-pub fn sync_first(#[comptime] units: usize) {
-    gpu_asm!("bar.sync 1, {};", const units);
+pub fn barrier_arrive_once(barrier: u32) {
+    let barrier = now::<u32>(barrier);
+    gpu_asm!("{{ .reg .pred p; elect.sync _|p, 0xffffffff; @p mbarrier.arrive.shared::cta.b64 _, [{}]; }}", in(_) barrier);
+}
+
+/// Arrives, and makes the phase wait for `bytes` of copies too.
+#[cube]
+pub fn barrier_expect(barrier: u32, bytes: u32) {
+    let barrier = now::<u32>(barrier);
+    let bytes = now::<u32>(bytes);
+    gpu_asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(_) barrier, in(_) bytes);
+}
+
+/// Waits until `units` have reached named barrier `name`, from 1 to 15.
+#[cube]
+pub fn named_sync(name: u32, #[comptime] units: usize) {
+    let name = now::<u32>(name);
+    gpu_asm!("bar.sync {}, {};", in(_) name, const units);
+}
+
+/// Reaches a named barrier without waiting.
+#[cube]
+pub fn named_arrive(name: u32, #[comptime] units: usize) {
+    let name = now::<u32>(name);
+    gpu_asm!("bar.arrive {}, {};", in(_) name, const units);
 }
 
 #[cube]
@@ -57,14 +84,15 @@ fn barrier_passed(barrier: u32, parity: u32, #[comptime] how: &str) -> bool {
     passed != 0
 }
 
-/// Waits for the barrier's phase of this parity, and traps after some seconds, so that a bug cannot hang the GPU.
+/// Waits for the barrier's phase of this parity, and faults after some seconds, so that a bug cannot hang the GPU.
 #[cube]
 pub fn barrier_wait(barrier: u32, parity: u32) {
     let mut attempts = 0u32;
     while !barrier_passed(barrier, parity, "try_wait") {
         attempts += 1;
         if attempts == 0x400_0000u32 {
-            gpu_asm!("trap;");
+            // A real `trap` would make ptxas ignore the registers that `setmaxnreg` gives.
+            gpu_asm!("{{ .reg .b64 null; mov.b64 null, 0; st.volatile.global.u32 [null], 0; }}");
         }
     }
 }
@@ -79,15 +107,17 @@ fn streaming_policy() -> u64 {
 
 /// Starts a copy to shared memory, which completes the barrier's phase. All sizes are multiples of 16 bytes.
 #[cube]
-pub fn bulk_copy(to: u32, from: u64, bytes: u32, barrier: u32) {
+pub fn bulk_copy(to: u32, from: u64, bytes: u32, barrier: u32, #[comptime] target: Target) {
     let barrier = now::<u32>(barrier);
     let bytes = now::<u32>(bytes);
     let to = now::<u32>(to);
     let from = now::<u64>(from);
     let policy = streaming_policy();
-    gpu_asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};", in(_) barrier, in(_) bytes);
+    barrier_expect(barrier, bytes);
     gpu_asm!(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [{}], [{}], {}, [{}], {};",
+        "cp.async.bulk.shared::{}.global.mbarrier::complete_tx::bytes.L2::cache_hint [{}], [{}], {}, [{}], {};",
+        // Consumer Blackwell makes a driver call of the cluster form, and older compilers know no other.
+        const if target.cuda >= Some(120) { "cta" } else { "cluster" },
         in(_) to,
         in(_) from,
         in(_) bytes,
@@ -102,4 +132,74 @@ pub fn bulk_prefetch(from: u64, bytes: u32) {
     let from = now::<u64>(from);
     let bytes = now::<u32>(bytes);
     gpu_asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(_) from, in(_) bytes);
+}
+
+/// The bytes of a tensor map.
+pub const TENSOR_MAP_BYTES: usize = 128;
+
+/// The address of a tensor map. The maps are the first parameter of the kernel called `kernel`.
+#[cube]
+pub fn tensor_map(#[comptime] kernel: &str, #[comptime] index: usize) -> u64 {
+    let first: u64;
+    gpu_asm!("{{ .reg .b64 p; mov.u64 p, {}_param_0; cvta.param.u64 {}, p; }}", const kernel, out(_) first, options(pure, nomem));
+    first + comptime![(index * TENSOR_MAP_BYTES) as u64]
+}
+
+/// Starts to copy the box at `corner` of a four-dimensional tensor. What is outside the tensor becomes zeros.
+#[cube]
+pub fn copy_box(to: u32, map: u64, corner: U4, barrier: u32) {
+    let to = now::<u32>(to);
+    let map = now::<u64>(map);
+    let corner = now::<U4>(corner);
+    let barrier = now::<u32>(barrier);
+    gpu_asm!(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [{}], [{}, {}], [{}];",
+        in(_) to,
+        in(_) map,
+        in(_) corner,
+        in(_) barrier
+    );
+}
+
+/// Starts to copy 16 bytes to shared memory, or to write zeros there without reading.
+#[cube]
+pub fn copy_16_bytes(to: u32, from: u64, read: bool) {
+    let to = now::<u32>(to);
+    let from = now::<u64>(from);
+    let bytes = now::<u32>(select(read, 16u32, 0u32));
+    gpu_asm!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16, {};", in(_) to, in(_) from, in(_) bytes);
+}
+
+#[cube]
+pub fn commit_copies() {
+    gpu_asm!("cp.async.commit_group;");
+}
+
+/// Waits for this unit's committed copies.
+#[cube]
+pub fn wait_for_copies() {
+    gpu_asm!("cp.async.wait_group 0;");
+}
+
+#[cube]
+pub fn clear_16_bytes(address: u32) {
+    let address = now::<u32>(address);
+    gpu_asm!("st.shared.v4.u32 [{}], {{0, 0, 0, 0}};", in(_) address);
+}
+
+/// A load that is started where it is written.
+#[cube]
+pub fn load_16_bytes(address: u64) -> U4 {
+    let address = now::<u64>(address);
+    let words: U4;
+    gpu_asm!("ld.global.L1::no_allocate.v4.u32 {}, [{}];", out(_) words, in(_) address);
+    words
+}
+
+#[cube]
+pub fn load_8_bytes(address: u64) -> U2 {
+    let address = now::<u64>(address);
+    let words: U2;
+    gpu_asm!("ld.global.v2.u32 {}, [{}];", out(_) words, in(_) address);
+    words
 }

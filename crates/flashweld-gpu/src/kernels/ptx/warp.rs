@@ -1,23 +1,26 @@
-//! A warp's matrix instructions, from sm_80.
+//! A warp's matrix instructions, from sm_80, and the arithmetic around them.
 
 use cubecl::prelude::*;
 
-use super::now;
+use flashweld_core::attention::Dtype;
+
+use super::{now, suffix};
 use crate::kernels::{F4, U2, U4};
 
-/// `a × b + c` for a 16 × 16 f16 `a` and a 16 × 8 f16 `b`, spread over a warp.
+/// `a × b + c` for a 16 × 16 `a` and a 16 × 8 `b` of a 16-bit type, spread over a warp.
 ///
 /// With `lane = 4 * g + t`: the words of `a` are rows `g`, `g + 8`, `g`, `g + 8` at columns `2t`, `2t`, `2t + 8`,
 /// `2t + 8`, each with the next column. The words of `b` are column `g` at rows `2t` and `2t + 8`, each with the next
 /// row. `c` is rows `g` and `g + 8`, each at columns `2t` and `2t + 1`.
 #[cube]
-pub fn mma_f16(a: U4, b: U2, c: F4) -> F4 {
+pub fn mma(a: U4, b: U2, c: F4, #[comptime] dtype: Dtype) -> F4 {
     let a = now::<U4>(a);
     let b = now::<U2>(b);
     let c = now::<F4>(c);
     let d: F4;
     gpu_asm!(
-        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {d}, {a}, {b}, {c};",
+        "mma.sync.aligned.m16n8k16.row.col.f32.{t}.{t}.f32 {d}, {a}, {b}, {c};",
+        t = const suffix(dtype),
         d = out(_) d,
         a = in(_) a,
         b = in(_) b,
@@ -45,4 +48,46 @@ pub fn permute_bytes(low: u32, high: u32, selector: u32) -> u32 {
     let picked: u32;
     gpu_asm!("prmt.b32 {}, {}, {}, {};", out(_) picked, in(_) low, in(_) high, in(_) selector, options(pure, nomem));
     picked
+}
+
+/// Loads four 8 × 8 matrices of 16-bit elements. Lanes `8i..8i + 8` give the addresses of matrix `i`'s rows.
+#[cube]
+pub fn load_matrices(address: u32, #[comptime] transposed: bool) -> U4 {
+    let address = now::<u32>(address);
+    let words: U4;
+    gpu_asm!(
+        "ldmatrix.sync.aligned.m8n8.x4{}.shared.b16 {}, [{}];",
+        const if transposed { ".trans" } else { "" },
+        out(_) words,
+        in(_) address
+    );
+    words
+}
+
+/// Rounds two floats to a 16-bit type.
+#[cube]
+pub fn pack_pair(low: f32, high: f32, #[comptime] dtype: Dtype) -> u32 {
+    let low = now::<f32>(low);
+    let high = now::<f32>(high);
+    let pair: u32;
+    gpu_asm!("cvt.rn.{}x2.f32 {}, {}, {};", const suffix(dtype), out(_) pair, in(_) high, in(_) low, options(nomem));
+    pair
+}
+
+/// `2^x` to two units in the last place. It is not `pure`, so that it stays between the `wgmma`s that it was put between.
+#[cube]
+pub fn fast_exp2(x: f32) -> f32 {
+    let x = now::<f32>(x);
+    let result: f32;
+    gpu_asm!("ex2.approx.ftz.f32 {}, {};", out(_) result, in(_) x, options(nomem));
+    result
+}
+
+/// `tanh` in one instruction, with at least the accuracy of f16.
+#[cube]
+pub fn fast_tanh(x: f32) -> f32 {
+    let x = now::<f32>(x);
+    let result: f32;
+    gpu_asm!("tanh.approx.f32 {}, {};", out(_) result, in(_) x, options(pure, nomem));
+    result
 }

@@ -2,25 +2,26 @@
 
 use cubecl::prelude::*;
 
-use super::now;
-use crate::kernels::U4;
+use flashweld_core::attention::Dtype;
+
+use super::{now, suffix};
+use crate::kernels::{U2, U4, collective::vector2};
 
 /// Named 32-bit PTX registers. `wgmma` updates its registers after it has been issued, so they must stay out of the
 /// hands of the C++ compiler, which would copy them meanwhile. Moves to and from them cost nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Registers {
     pub name: &'static str,
-    pub start: usize,
     pub len: usize,
 }
 
 impl Registers {
     pub const fn new(name: &'static str, len: usize) -> Self {
-        Self { name, start: 0, len }
+        Self { name, len }
     }
 
     fn at(&self, index: usize) -> String {
-        format!("{}{}", self.name, self.start + index)
+        format!("{}{index}", self.name)
     }
 
     fn list(&self) -> String {
@@ -41,27 +42,94 @@ pub fn get(#[comptime] registers: Registers, #[comptime] index: usize) -> f32 {
     value
 }
 
+#[cube]
+pub fn get_all(#[comptime] registers: Registers) -> Array<f32> {
+    let mut values = Array::<f32>::new(registers.len);
+    #[unroll]
+    for index in 0..registers.len {
+        values[index] = get(registers, index);
+    }
+    values
+}
+
+#[cube]
+pub fn set(#[comptime] registers: Registers, #[comptime] index: usize, value: f32) {
+    let value = now::<f32>(value);
+    gpu_asm!("mov.b32 {}, {};", const registers.at(index), in(_) value, options(nomem));
+}
+
 /// The descriptor of a tile in shared memory, without swizzling. It is made of blocks of 8 rows of 16 bytes, which are
 /// `along_k` bytes apart within a row of blocks, and `across` bytes apart between such rows.
 #[cube]
-pub fn plain_tile(address: u32, #[comptime] along_k: usize, #[comptime] across: usize) -> u64 {
-    u64::cast_from((address & 0x3FFFF) >> 4) | comptime![((along_k as u64 >> 4) << 16) | ((across as u64 >> 4) << 32)]
+pub fn plain_tile(address: u32, #[comptime] along_k: usize, #[comptime] across: usize) -> U2 {
+    vector2::<u32>(((address & 0x3FFFF) >> 4) | comptime![(along_k as u32 >> 4) << 16], comptime![across as u32 >> 4])
 }
 
-/// Starts `sums = a × b`, or `+=`, for 64 × 16 f16s in registers, each warp's as for `mma_f16`, and a tile `b` with 16
-/// columns and a row for each column of the result.
+/// The descriptor of a tile of adjacent 128-byte rows, with the 128-byte swizzle. If it is read transposed, each
+/// further 64 columns are `next_box` bytes on.
 #[cube]
-pub fn multiply(#[comptime] sums: Registers, a: U4, b: u64, #[comptime] add: bool) {
+pub fn swizzled_tile(address: u32, #[comptime] next_box: usize) -> U2 {
+    let plain = plain_tile(address, next_box, 1024usize);
+    vector2::<u32>(plain.extract(0usize), plain.extract(1usize) | 0x4000_0000u32)
+}
+
+/// The descriptor of the tile that starts `bytes` further on.
+#[cube]
+pub fn advance(tile: U2, #[comptime] bytes: usize) -> U2 {
+    vector2::<u32>(tile.extract(0usize) + comptime![bytes as u32 >> 4], tile.extract(1usize))
+}
+
+fn instruction(sums: Registers, dtype: Dtype) -> String {
+    format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{1}.{1} {2}", 2 * sums.len, suffix(dtype), sums.list())
+}
+
+/// Starts `sums = a × b`, or `+=`. `a` is 64 × 16 in registers, each warp's as for `mma`. The tile `b` has a row for
+/// each column of the result, or, if it is `transposed`, 16 rows.
+#[cube]
+pub fn multiply(
+    #[comptime] sums: Registers,
+    a: U4,
+    b: U2,
+    #[comptime] add: bool,
+    #[comptime] transposed: bool,
+    #[comptime] dtype: Dtype,
+) {
     let a = now::<U4>(a);
-    let b = now::<u64>(b);
+    let b = now::<U2>(b);
     gpu_asm!(
-        "wgmma.mma_async.sync.aligned.m64n{}k16.f32.f16.f16 {}, {}, {}, {}, 1, 1, 0;",
-        const 2 * sums.len,
-        const sums.list(),
+        "{{ .reg .b64 b; mov.b64 b, {}; {}, {}, b, {}, 1, 1, {}; }}",
+        in(_) b,
+        const instruction(sums, dtype),
+        in(_) a,
+        const add as u32,
+        const transposed as u32
+    );
+}
+
+/// The same with `a` in shared memory too.
+#[cube]
+pub fn multiply_tiles(#[comptime] sums: Registers, a: U2, b: U2, #[comptime] add: bool, #[comptime] dtype: Dtype) {
+    let a = now::<U2>(a);
+    let b = now::<U2>(b);
+    gpu_asm!(
+        "{{ .reg .b64 a, b; mov.b64 a, {}; mov.b64 b, {}; {}, a, b, {}, 1, 1, 0, 0; }}",
         in(_) a,
         in(_) b,
+        const instruction(sums, dtype),
         const add as u32
     );
+}
+
+/// Gives back all but `count` of each unit's registers.
+#[cube]
+pub fn shrink_registers(#[comptime] count: usize) {
+    gpu_asm!("setmaxnreg.dec.sync.aligned.u32 {};", const count);
+}
+
+/// Waits until each unit can have `count` registers.
+#[cube]
+pub fn grow_registers(#[comptime] count: usize) {
+    gpu_asm!("setmaxnreg.inc.sync.aligned.u32 {};", const count);
 }
 
 /// Orders earlier writes of registers before the `wgmma`s that use them.

@@ -6,7 +6,7 @@
 //! Q and P are each split into two f16 terms, which keeps the accuracy of f32 for arithmetic that is free here.
 
 use cubecl::prelude::*;
-use flashweld_core::operand::Role;
+use flashweld_core::{attention::Dtype, operand::Role};
 
 use super::{
     Attend, VECTOR_HALVES, Walk, Work, leave_if_idle, load_vector,
@@ -23,6 +23,11 @@ use crate::kernels::{
 pub const TILE_HEADS: usize = 8;
 /// Probabilities are scaled by this, so that small ones do not vanish in f16.
 const PROBABILITY_SCALE: f32 = 16384.0;
+
+#[cube]
+fn mma_f16(a: U4, b: U2, c: F4) -> F4 {
+    ptx::mma(a, b, c, Dtype::F16)
+}
 
 /// Two floats as a pair of f16s, and the pair of what those miss.
 #[cube]
@@ -70,8 +75,8 @@ fn score(keys: &Array<U4>, queries: &[U4], #[comptime] rounds: usize) -> F4 {
         let (even, odd) = comptime![(index % 2 * 2, index % 2 * 2 + 1)];
         let tile = vector4::<u32>(upper.extract(even), lower.extract(even), upper.extract(odd), lower.extract(odd));
         let terms = queries[comptime![index * 32] + unit() % 32];
-        main = ptx::mma_f16(tile, vector2::<u32>(terms.extract(0usize), terms.extract(1usize)), main);
-        rest = ptx::mma_f16(tile, vector2::<u32>(terms.extract(2usize), terms.extract(3usize)), rest);
+        main = mma_f16(tile, vector2::<u32>(terms.extract(0usize), terms.extract(1usize)), main);
+        rest = mma_f16(tile, vector2::<u32>(terms.extract(2usize), terms.extract(3usize)), rest);
     }
     main + rest
 }
@@ -97,7 +102,7 @@ fn mix_values(outputs: &mut Array<F4>, values: &Array<U4>, probabilities: F4, ca
             );
         }
         // Tensor cores truncate as they add, so the long sum is kept outside them.
-        let step = ptx::mma_f16(tile, main, ptx::mma_f16(tile, rest, F4::new(0.0f32)));
+        let step = mma_f16(tile, main, mma_f16(tile, rest, F4::new(0.0f32)));
         outputs[index] = fma(outputs[index], carried, step);
     }
 }

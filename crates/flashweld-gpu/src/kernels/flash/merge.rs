@@ -1,0 +1,139 @@
+//! Joins attention over parts of the keys by the parts' log-sum-exps. A unit takes one element.
+
+use cubecl::prelude::*;
+use flashweld_core::{attention::Dtype, operand::Role};
+
+use super::{
+    Variant,
+    output::{first_record, store_log_sum_exp},
+    sizes::{Size, Tensor, load_element, row_start, size, store_element},
+};
+use crate::{
+    Target,
+    kernels::{
+        PLAIN_UNITS, Program,
+        collective::{cube_index, minus_infinity, unit},
+        operands::{operand, read, token_count},
+        ptx,
+    },
+};
+
+/// A weighted mean of parts.
+#[derive(CubeType, CubeTypeMut)]
+struct Blend {
+    top: f32,
+    weights: f32,
+    total: f32,
+}
+
+#[cube]
+impl Blend {
+    /// `top` is the largest log-sum-exp.
+    fn new(top: f32) -> Blend {
+        Blend { top, weights: 0.0f32, total: 0.0f32 }
+    }
+
+    fn add(&mut self, value: f32, log_sum_exp: f32, #[comptime] target: Target) {
+        let present = u32::reinterpret(log_sum_exp) != u32::reinterpret(minus_infinity(target));
+        let weight = (log_sum_exp - self.top).exp();
+        self.weights += select(present, weight, 0.0f32);
+        self.total += select(present, weight * value, 0.0f32);
+    }
+
+    /// The mean and its log-sum-exp.
+    fn result(&self) -> (f32, f32) {
+        let empty = self.weights == 0.0;
+        (select(empty, 0.0f32, self.total / self.weights), select(empty, self.top, self.top + self.weights.ln()))
+    }
+}
+
+/// The public op, for two parts. Its rows are the launch's tokens.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct MergeParts {
+    pub dtype: Dtype,
+    pub dim: usize,
+    pub target: Target,
+}
+
+impl Program for MergeParts {
+    fn name(&self) -> &'static str {
+        "merge_parts"
+    }
+
+    fn expand(&self, scope: &Scope) {
+        merge_parts::expand(scope, *self);
+    }
+}
+
+#[cube]
+fn merge_parts(#[comptime] config: MergeParts) {
+    let at = cube_index(config.target) * PLAIN_UNITS + unit();
+    let row = at / config.dim;
+    ptx::take_turn(config.target);
+    if row < token_count() {
+        let first = read::<f32>(comptime![Role::PartLogSumExp(0)], row);
+        let second = read::<f32>(comptime![Role::PartLogSumExp(1)], row);
+        let mut blend = Blend::new(max(first, second));
+        blend.add(load_element(comptime![Role::Part(0)], at, config.dtype), first, config.target);
+        blend.add(load_element(comptime![Role::Part(1)], at, config.dtype), second, config.target);
+        let (value, log_sum_exp) = blend.result();
+        store_element(Role::Output, at, value, config.dtype);
+        if at % config.dim == 0 {
+            let mut statistics = operand::<f32>(Role::LogSumExp);
+            statistics[row] = log_sum_exp;
+        }
+    }
+}
+
+/// The second launch of a call whose keys were split. The launch's tokens are the queries of the whole batch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct MergeRecords {
+    pub variant: Variant,
+    pub target: Target,
+}
+
+impl Program for MergeRecords {
+    fn name(&self) -> &'static str {
+        "merge_records"
+    }
+
+    fn expand(&self, scope: &Scope) {
+        merge_records::expand(scope, self.variant, self.target);
+    }
+}
+
+#[cube]
+fn merge_records(#[comptime] variant: Variant, #[comptime] target: Target) {
+    let at = cube_index(target) * PLAIN_UNITS + unit();
+    let (dim, head, token) =
+        (at % variant.v_dim, at / variant.v_dim % size(Size::Heads), at / variant.v_dim / size(Size::Heads));
+    ptx::take_turn(target);
+    let mut live = token < token_count();
+    if variant.packed_queries {
+        let (first, end) =
+            (read::<u32>(Role::QueryOffsets, 0usize), read::<u32>(Role::QueryOffsets, size(Size::Batch)));
+        live = live && token >= first as usize && token < end as usize;
+    }
+    if live {
+        let first = first_record(token, head, variant);
+        let mut top = minus_infinity(target);
+        for split in 0..size(Size::Splits) {
+            top = max(top, read::<f32>(Role::Scratch, first + split * comptime![variant.record()] + variant.v_dim));
+        }
+        let mut blend = Blend::new(top);
+        for split in 0..size(Size::Splits) {
+            let record = first + split * comptime![variant.record()];
+            blend.add(
+                read::<f32>(Role::Scratch, record + dim),
+                read::<f32>(Role::Scratch, record + variant.v_dim),
+                target,
+            );
+        }
+        let (value, log_sum_exp) = blend.result();
+        let (batch, query) = (token / size(Size::Queries), token % size(Size::Queries));
+        store_element(Role::Output, row_start(Tensor::Output, batch, query, head) + dim, value, variant.dtype);
+        if dim == 0 {
+            store_log_sum_exp(row_start(Tensor::LogSumExp, batch, query, head), log_sum_exp, variant);
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! Attention for any number of queries: `softmax(scores) × V`, a tile of queries and a block of keys at a time.
+//!
+//! A tile's rows are consecutive queries times `pack` heads of one group. Sixteen rows are a *subtile* with its own
+//! online softmax, held as matrix instructions hold their results: with `lane = 4 * g + t`, a lane has rows `g` and
+//! `g + 8` at columns `2t` and `2t + 1` of every eight. All three levels of hardware use that layout, so they share
+//! [`tile`], [`scores`], [`softmax`] and [`output`], and differ only in how they load and multiply.
+//!
+//! Values too wide for a lane's registers are cut into *slices*, and few queries cut their keys into *splits*. Each
+//! slice and split of a tile is one *item* of work.
+
+mod hopper;
+pub mod merge;
+mod mma;
+mod naive;
+mod output;
+mod portable;
+mod scores;
+pub mod sizes;
+mod softmax;
+mod tile;
+
+use cubecl::prelude::*;
+use flashweld_core::attention::{Attention, Dtype, Keys, MaskKind, Queries};
+
+pub use self::hopper::{BOX_COLUMNS, TENSOR_MAPS};
+use super::Program;
+use crate::Target;
+
+/// The rows of a subtile.
+pub const SUBTILE_ROWS: usize = 16;
+
+/// How keys are stored, without their sizes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Storage {
+    Each,
+    Padded,
+    Packed,
+    Paged { page_tokens: usize },
+}
+
+/// The part of a descriptor that is compiled in. Lengths, strides, head counts and windows are not.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Variant {
+    pub dtype: Dtype,
+    pub qk_dim: usize,
+    pub v_dim: usize,
+    pub packed_queries: bool,
+    pub storage: Storage,
+    pub positive_scale: bool,
+    pub soft_cap: bool,
+    pub alibi: bool,
+    pub sinks: bool,
+    pub mask: Option<MaskKind>,
+    pub log_sum_exp: bool,
+}
+
+impl Variant {
+    pub fn of(attention: &Attention) -> Self {
+        let Attention { dtype, qk_dim, v_dim, alibi, sinks, log_sum_exp, .. } = *attention;
+        Self {
+            dtype,
+            qk_dim,
+            v_dim,
+            packed_queries: matches!(attention.queries, Queries::Packed(_)),
+            storage: match attention.keys {
+                Keys::Each(_) => Storage::Each,
+                Keys::Padded(_) => Storage::Padded,
+                Keys::Packed(_) => Storage::Packed,
+                Keys::Paged { page_tokens, .. } => Storage::Paged { page_tokens },
+            },
+            positive_scale: attention.score_scale() > 0.0,
+            soft_cap: attention.soft_cap.is_some(),
+            alibi,
+            sinks,
+            mask: attention.mask.map(|mask| mask.kind),
+            log_sum_exp,
+        }
+    }
+
+    pub fn page_tokens(&self) -> Option<usize> {
+        if let Storage::Paged { page_tokens } = self.storage { Some(page_tokens) } else { None }
+    }
+
+    pub fn has_bias(&self) -> bool {
+        self.mask == Some(MaskKind::Bias)
+    }
+
+    /// Whether the scale, or the cap, can wait for the exponential, where it costs nothing.
+    pub fn defers_scale(&self) -> bool {
+        (self.positive_scale || self.soft_cap) && !self.alibi && !self.has_bias()
+    }
+}
+
+/// What does the loading and multiplying.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Level {
+    Naive,
+    /// Plain arithmetic on f32 tiles in shared memory, `chunk` dimensions of Q and K at a time.
+    Portable {
+        chunk: usize,
+        passes: usize,
+    },
+    Mma,
+    Hopper {
+        stages: usize,
+        queries_in_registers: bool,
+    },
+}
+
+/// An attention kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Flash {
+    pub variant: Variant,
+    pub level: Level,
+    /// The groups of 32 units that compute, and the subtiles of each.
+    pub warps: usize,
+    pub subtiles: usize,
+    /// The keys of a block.
+    pub block: usize,
+    /// The value dimensions of a slice, a multiple of 16.
+    pub slice: usize,
+    pub pipelined: bool,
+    pub tweak: usize,
+    pub target: Target,
+}
+
+impl Flash {
+    /// The rows of a tile.
+    pub fn tile_rows(&self) -> usize {
+        if self.level == Level::Naive { 1 } else { self.warps * self.subtiles * SUBTILE_ROWS }
+    }
+
+    pub fn slices(&self) -> usize {
+        self.variant.v_dim.div_ceil(self.slice)
+    }
+
+    /// The steps of 16 dimensions in a dot product.
+    pub fn qk_steps(&self) -> usize {
+        self.variant.qk_dim.div_ceil(16)
+    }
+
+    /// A lane's rows, scores and outputs.
+    pub fn lane_rows(&self) -> usize {
+        2 * self.subtiles
+    }
+
+    pub fn lane_scores(&self) -> usize {
+        self.subtiles * self.block / 2
+    }
+
+    pub fn lane_outputs(&self) -> usize {
+        self.subtiles * self.slice / 2
+    }
+
+    /// Whether it is on NVIDIA's matrix instructions, where elements have 16 bits and rows are 16-byte aligned.
+    pub fn has_matrices(&self) -> bool {
+        matches!(self.level, Level::Mma | Level::Hopper { .. })
+    }
+
+    pub fn shared_bytes(&self) -> usize {
+        match self.level {
+            Level::Naive => 0,
+            Level::Portable { chunk, .. } => portable::shared_bytes(self, chunk),
+            Level::Mma => mma::shared_bytes(self),
+            Level::Hopper { stages, .. } => hopper::shared_bytes(self, stages),
+        }
+    }
+}
+
+/// The lane's row, and the column before the lane's own offset, of element `index` of subtiles `width` wide.
+pub fn place(index: usize, width: usize) -> (usize, usize) {
+    let (subtile, within) = (index / (width / 2), index % (width / 2));
+    (2 * subtile + within % 4 / 2, within / 4 * 8 + within % 2)
+}
+
+impl Program for Flash {
+    fn name(&self) -> &'static str {
+        match self.level {
+            Level::Naive => "naive_attention",
+            Level::Portable { .. } => "portable_attention",
+            Level::Mma => "mma_attention",
+            Level::Hopper { .. } => hopper::NAME,
+        }
+    }
+
+    fn units(&self) -> usize {
+        match self.level {
+            Level::Naive => self.target.row_units(),
+            Level::Hopper { .. } => 32 * self.warps + hopper::WARPGROUP,
+            _ => 32 * self.warps,
+        }
+    }
+
+    fn tensor_maps(&self) -> usize {
+        if matches!(self.level, Level::Hopper { .. }) { TENSOR_MAPS } else { 0 }
+    }
+
+    fn expand(&self, scope: &Scope) {
+        match self.level {
+            Level::Naive => naive::attend::expand(scope, *self),
+            Level::Portable { chunk, passes } => portable::attend::expand(scope, *self, chunk, passes),
+            Level::Mma => mma::attend::expand(scope, *self),
+            Level::Hopper { stages, queries_in_registers } => {
+                hopper::attend::expand(scope, *self, stages, queries_in_registers)
+            }
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Writes a tile's results: to the output, or, where the keys are split, to records in the workspace.
+
+use cubecl::prelude::*;
+use flashweld_core::{attention::Dtype, operand::Role};
+
+use super::{
+    Flash, Variant,
+    scores::Row,
+    sizes::{Size, Tensor, size, store_element},
+    softmax::{Softmax, close_row},
+    tile::{Tile, lane_column},
+};
+use crate::kernels::{
+    U4,
+    collective::{Reduce, across_lanes, transpose_in_fours, unit},
+    operands::operand,
+    ptx,
+};
+
+impl Variant {
+    /// The floats of a row's result over one split: its output, then its log-sum-exp.
+    pub fn record(&self) -> usize {
+        self.v_dim + 1
+    }
+}
+
+/// The first record of a head of a token, which is counted over the whole batch.
+#[cube]
+pub fn first_record(token: usize, head: usize, #[comptime] variant: Variant) -> usize {
+    (token * size(Size::Heads) + head) * size(Size::Splits) * comptime![variant.record()]
+}
+
+#[cube]
+pub fn store_log_sum_exp(at: usize, value: f32, #[comptime] variant: Variant) {
+    if variant.log_sum_exp {
+        let mut buffer = operand::<f32>(Role::LogSumExp);
+        buffer[at] = value;
+    }
+}
+
+/// Normalizes and writes a lane's outputs.
+#[cube]
+pub fn store_tile(
+    tile: &Tile,
+    rows: &Sequence<Row>,
+    softmax: &Softmax,
+    outputs: &Array<f32>,
+    #[comptime] config: Flash,
+) {
+    let variant = comptime![config.variant];
+    #[unroll]
+    for index in 0..comptime![config.lane_rows()] {
+        let row = rows.index(index);
+        let sum = across_lanes::<f32>(softmax.sums[index], 1usize, 4usize, Reduce::Sum);
+        let (factor, log_sum_exp) = close_row(tile, row, softmax.levels[index], sum, config);
+        // A row that sees nothing gets zeros even if the values that it was multiplied with are not finite.
+        let mut values = Array::<f32>::new(comptime![config.slice / 4]);
+        #[unroll]
+        for own in 0..comptime![config.slice / 4] {
+            values[own] =
+                outputs[comptime![index / 2 * config.slice / 2 + own / 2 * 4 + index % 2 * 2 + own % 2]] * factor;
+        }
+        if sum == 0.0 {
+            #[unroll]
+            for own in 0..comptime![config.slice / 4] {
+                values[own] = 0.0;
+            }
+        }
+        let writes_statistic = row.live && tile.first_dim + lane_column() == 0;
+        if size(Size::Splits) > 1 {
+            let token = select(variant.packed_queries, tile.query_start, tile.batch * size(Size::Queries)) + row.query;
+            let record = first_record(token, row.head, variant) + tile.split * comptime![variant.record()];
+            store_elements(Role::Scratch, record, tile, row.live, &values, comptime![Dtype::F32], config);
+            if writes_statistic {
+                let mut scratch = operand::<f32>(Role::Scratch);
+                scratch[record + variant.v_dim] = log_sum_exp;
+            }
+        } else {
+            let start = tile.query_row(Tensor::Output, row.query, row.head);
+            if comptime![config.has_matrices()] {
+                store_vectors(start, tile, row.live, &values, config);
+            } else {
+                store_elements(Role::Output, start, tile, row.live, &values, variant.dtype, config);
+            }
+            if writes_statistic {
+                store_log_sum_exp(tile.query_row(Tensor::LogSumExp, row.query, row.head), log_sum_exp, variant);
+            }
+        }
+    }
+}
+
+#[cube]
+fn store_elements(
+    #[comptime] role: Role,
+    start: usize,
+    tile: &Tile,
+    live: bool,
+    values: &Array<f32>,
+    #[comptime] dtype: Dtype,
+    #[comptime] config: Flash,
+) {
+    if live {
+        #[unroll]
+        for own in 0..comptime![config.slice / 4] {
+            let dim = tile.first_dim + lane_column() + comptime![own / 2 * 8 + own % 2];
+            if comptime![config.variant.v_dim % config.slice == 0] || dim < config.variant.v_dim {
+                store_element(role, start + dim, values[own], dtype);
+            }
+        }
+    }
+}
+
+/// Four lanes trade their columns, so that each writes 16 bytes.
+#[cube]
+fn store_vectors(start: usize, tile: &Tile, live: bool, values: &Array<f32>, #[comptime] config: Flash) {
+    let mut output = operand::<U4>(Role::Output);
+    #[unroll]
+    for group in 0..comptime![config.slice.div_ceil(32)] {
+        let mut words = U4::new(0u32);
+        #[unroll]
+        for word in 0..comptime![((config.slice - 32 * group) / 8).min(4)] {
+            let at = comptime![8 * group + 2 * word];
+            words.insert(word, ptx::pack_pair(values[at], values[comptime![at + 1]], config.variant.dtype));
+        }
+        let vector = transpose_in_fours(words);
+        let within = comptime![32 * group] + unit() % 4 * 8;
+        if live && within < config.slice && tile.first_dim + within < config.variant.v_dim {
+            output[(start + tile.first_dim) / 8 + within / 8] = vector;
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The online softmax of a lane's rows.
+//!
+//! Probabilities are taken against a *level*, which follows the row's maximum only when that has risen well above it.
+//! So the outputs are seldom rescaled, and the result is the same, since the sum uses the same level.
+
+use std::f32::consts::{LN_2, LOG2_E};
+
+use cubecl::prelude::*;
+use flashweld_core::operand::Role;
+
+use super::{
+    Flash, place,
+    scores::{Row, outer_scale},
+    tile::Tile,
+};
+use crate::kernels::{
+    U4,
+    collective::{Reduce, across_lanes, filled, minus_infinity},
+    operands::read,
+    ptx,
+};
+
+/// Probabilities reach at most two to this power, which f16 holds.
+const HEADROOM: f32 = 8.0;
+
+impl Flash {
+    /// The base-2 exponent of one unit of a level. Levels are exponents already, except that a bias can be so large
+    /// that it must be subtracted before it is multiplied.
+    fn level_unit(&self) -> f32 {
+        if self.variant.has_bias() { LOG2_E } else { 1.0 }
+    }
+}
+
+#[cube]
+fn exp2(x: f32, #[comptime] config: Flash) -> f32 {
+    if comptime![config.target.cuda.is_some()] { ptx::fast_exp2(x) } else { (x * LN_2).exp() }
+}
+
+/// What turns a score into a level.
+#[cube]
+fn level_factor(#[comptime] config: Flash) -> f32 {
+    if comptime![config.variant.defers_scale()] {
+        outer_scale(config) * LOG2_E
+    } else {
+        comptime![LOG2_E / config.level_unit()].runtime()
+    }
+}
+
+#[cube]
+pub fn level_of(score: f32, #[comptime] config: Flash) -> f32 {
+    score * level_factor(config)
+}
+
+/// A level that can be subtracted from -∞.
+#[cube]
+fn finite(level: f32, #[comptime] config: Flash) -> f32 {
+    select(level > minus_infinity(config.target), level, 0.0f32)
+}
+
+/// The weight of one level against another.
+#[cube]
+fn weight(level: f32, against: f32, #[comptime] config: Flash) -> f32 {
+    exp2((level - finite(against, config)) * comptime![config.level_unit()], config)
+}
+
+#[cube]
+pub fn probability(score: f32, level: f32, #[comptime] config: Flash) -> f32 {
+    if comptime![config.variant.has_bias()] {
+        weight(score, level, config)
+    } else {
+        exp2(fma(score, level_factor(config), -finite(level, config)), config)
+    }
+}
+
+/// Adds the sink to a row's whole sum. Returns what its outputs are multiplied by, and its log-sum-exp.
+#[cube]
+pub fn close_row(tile: &Tile, row: &Row, level: f32, sum: f32, #[comptime] config: Flash) -> (f32, f32) {
+    let mut top = level;
+    let mut share = 1.0f32;
+    let mut total = sum;
+    if config.variant.sinks {
+        if tile.split == 0 {
+            let sink = read::<f32>(Role::Sinks, row.head) * comptime![LOG2_E / config.level_unit()];
+            top = max(level, sink);
+            share = weight(level, top, config);
+            total = fma(sum, share, weight(sink, top, config));
+        }
+    }
+    let log_sum_exp = top * comptime![config.level_unit() * LN_2] + total.ln();
+    (select(sum == 0.0, 0.0f32, share / total), select(total == 0.0, minus_infinity(config.target), log_sum_exp))
+}
+
+/// The level of each of a lane's rows, and its sum over the lane's own columns.
+#[derive(CubeType)]
+pub struct Softmax {
+    pub levels: Array<f32>,
+    pub sums: Array<f32>,
+    /// What the last step's change of level asks the outputs to be multiplied by.
+    carried: Array<f32>,
+}
+
+#[cube]
+impl Softmax {
+    pub fn new(#[comptime] config: Flash) -> Softmax {
+        let rows = comptime![config.lane_rows()];
+        Softmax {
+            levels: filled::<f32>(minus_infinity(config.target), rows),
+            sums: filled::<f32>(0.0f32, rows),
+            carried: filled::<f32>(1.0f32, rows),
+        }
+    }
+
+    /// Turns a block's scores into probabilities.
+    pub fn step(&mut self, scores: &mut Array<f32>, #[comptime] config: Flash) {
+        let rows = comptime![config.lane_rows()];
+        let mut largest = filled::<f32>(minus_infinity(config.target), comptime![2 * rows]);
+        #[unroll]
+        for index in 0..comptime![config.lane_scores()] {
+            let chain = comptime![2 * place(index, config.block).0 + index % 2];
+            largest[chain] = if comptime![index % (config.block / 2) < 4] {
+                scores[index]
+            } else {
+                max(largest[chain], scores[index])
+            };
+        }
+        #[unroll]
+        for row in 0..rows {
+            let own = max(largest[2 * row], largest[2 * row + 1]);
+            let top = level_of(across_lanes::<f32>(own, 1usize, 4usize, Reduce::Max), config);
+            let old = self.levels[row];
+            let rises = top > old + comptime![if config.tweak & 1 == 1 { 0.0 } else { HEADROOM / config.level_unit() }];
+            self.levels[row] = select(rises, top, old);
+            self.carried[row] = select(rises, weight(old, top, config), 1.0f32);
+            self.sums[row] *= self.carried[row];
+        }
+        #[unroll]
+        for index in 0..comptime![config.lane_scores()] {
+            let row = comptime![place(index, config.block).0];
+            scores[index] = probability(scores[index], self.levels[row], config);
+            self.sums[row] += scores[index];
+        }
+    }
+
+    /// Whether the last step changed a level.
+    pub fn has_risen(&self, #[comptime] config: Flash) -> bool {
+        let mut risen = false;
+        #[unroll]
+        for row in 0..comptime![config.lane_rows()] {
+            risen = risen || self.carried[row] != 1.0;
+        }
+        risen
+    }
+
+    /// The factor of the lane's `index`-th output.
+    pub fn carry(&self, #[comptime] index: usize, #[comptime] config: Flash) -> f32 {
+        self.carried[comptime![place(index, config.slice).0]]
+    }
+
+    /// Brings outputs to the levels of the last step.
+    pub fn rescale(&self, outputs: &mut Array<f32>, #[comptime] config: Flash) {
+        if self.has_risen(config) {
+            #[unroll]
+            for index in 0..comptime![config.lane_outputs()] {
+                outputs[index] *= self.carry(index, config);
+            }
+        }
+    }
+}
+
+/// Probabilities as the left operands of the second product: one for each subtile and 16 keys.
+#[cube]
+pub fn as_operands(probabilities: &Array<f32>, operands: &mut Array<U4>, #[comptime] config: Flash) {
+    #[unroll]
+    for index in 0..comptime![config.lane_scores() / 8] {
+        let mut words = U4::new(0u32);
+        #[unroll]
+        for word in 0..4usize {
+            let at = comptime![8 * index + 2 * word];
+            words.insert(
+                word,
+                ptx::pack_pair(probabilities[at], probabilities[comptime![at + 1]], config.variant.dtype),
+            );
+        }
+        operands[index] = words;
+    }
+}
