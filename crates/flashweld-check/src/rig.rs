@@ -107,8 +107,12 @@ impl Rig {
 
     /// Checks an output and its guards.
     pub fn expect<T: Element>(&self, name: &str, output: &Guarded<T>, expected: &[Approx]) -> Result<(), Failure> {
-        let share = compare(&self.download(name, output)?, expected)
-            .map_err(|message| Failure::Mismatch(format!("{name}: {message}")))?;
+        self.expect_values(name, &self.download(name, output)?, expected)
+    }
+
+    /// Checks elements that are already on the host.
+    pub fn expect_values<T: Element>(&self, name: &str, values: &[T], expected: &[Approx]) -> Result<(), Failure> {
+        let share = compare(values, expected).map_err(|message| Failure::Mismatch(format!("{name}: {message}")))?;
         self.worst_share.set(self.worst_share.get().max(share));
         Ok(())
     }

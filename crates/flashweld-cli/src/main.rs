@@ -65,8 +65,10 @@ enum Bench {
     Matmul(bench::matmul::Args),
     /// Time fused QKV and fused gate + up, beside the unfused ops.
     Fused(bench::fused::Args),
-    /// Time decode attention over a paged f16 cache.
+    /// Time attention: naive, tiled and flash, and what subtiling and pipelining give.
     Attention(bench::attention::Args),
+    /// Time decode attention over a paged f16 cache.
+    Decode(bench::decode::Args),
 }
 
 fn main() -> ExitCode {
@@ -88,6 +90,7 @@ fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
         Command::Bench(Bench::Matmul(args)) => bench::matmul::run(&device.open()?, &args),
         Command::Bench(Bench::Fused(args)) => bench::fused::run(&device.open()?, &args),
         Command::Bench(Bench::Attention(args)) => bench::attention::run(&device.open()?, &args),
+        Command::Bench(Bench::Decode(args)) => bench::decode::run(&device.open()?, &args),
         #[cfg(feature = "cuda")]
         Command::Setup(Setup::Cuda) => setup::cuda(),
         Command::Check { kernels, instead: None } => check::run(&device.open()?, &kernels),

@@ -45,9 +45,14 @@ fn bad_requests_fail_with_their_cause() {
         ("bench matmul --type q4_k --columns 576", "Q4_K needs a multiple of 256 columns, not 576"),
         ("bench matmul --type q3_k", "`q3_k` is not one of"),
         ("bench matmul --tokens 1,200000", "200000 is not in 1..=8192"),
-        ("bench attention --length 4000000000", "and the limit is"),
+        ("bench decode --length 4000000000", "and the limit is"),
         ("bench fused --heads 7 --kv-heads 2", "7 query heads do not divide among 2 KV heads"),
-        ("bench attention --head-dim 12", "a multiple of 8, not 12"),
+        ("bench decode --head-dim 12", "a multiple of 8, not 12"),
+        ("bench attention --head-dim 192/513", "1 to 512 dimensions of a value, not 513"),
+        ("bench attention --head-dim 0", "1 to 512 dimensions of a query, not 0"),
+        ("bench attention --length 0", "1 to 268435456 queries, not 0"),
+        ("bench attention --heads 7 --kv-heads 2 --algorithm naive", "7 query heads do not divide among 2 KV heads"),
+        ("bench attention --length 200000 --mask bias", "and the limit is"),
     ] {
         let Output { status, stdout, stderr } = command(arguments).output().unwrap();
         let stderr = String::from_utf8(stderr).unwrap();
@@ -72,5 +77,36 @@ fn benchmarks_show_each_way() {
         timed("fused --hidden 64 --heads 2 --kv-heads 1 --head-dim 16 --feed-forward 40 --tokens 2"),
         ["qkv fused", "qkv unfused", "gate-up fused", "gate-up unfused"]
     );
-    assert_eq!(timed("attention --heads 2 --kv-heads 1 --head-dim 8 --length 70 --sequences 2"), ["attention fused"]);
+    assert_eq!(timed("decode --heads 2 --kv-heads 1 --head-dim 8 --length 70 --sequences 2"), ["decode fused"]);
+}
+
+fn attention_lines(arguments: &str) -> Vec<Value> {
+    let stdout = results(&format!("bench attention {arguments} --json"));
+    stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn attention_counts_visible_work() {
+    let shape = "--batch 3 --heads 2 --head-dim 24/16 --length 100";
+    for (options, scores) in [
+        ("--algorithm naive,tiled,flash --mask boolean --dtype f32", vec![10_000.0; 3]),
+        ("--causal no,yes --mask bias --mask-per-head --soft-cap 5", vec![10_000.0, 5000.0]),
+        ("--window 1 --subtiling off,on --dtype f16", vec![298.0; 2]),
+        ("--queries 2 --kv-heads 1", vec![200.0]),
+    ] {
+        let lines = attention_lines(&format!("{shape} {options}"));
+        assert_eq!(lines.len(), scores.len(), "{options}");
+        for (line, scores) in lines.iter().zip(scores) {
+            let [us, rate, error] = ["us", "tflop_per_s", "error"].map(|key| line[key].as_f64().unwrap());
+            assert!((us * rate * 1e6 / (scores * 6.0 * 80.0) - 1.0).abs() < 1e-9, "{line}");
+            assert!(error > 0.0 && error < 0.01, "{line}");
+        }
+    }
+}
+
+#[test]
+fn attention_shows_a_refusal_beside_the_other_algorithms() {
+    let lines = attention_lines("--algorithm naive,flash --length 50000 --heads 1 --head-dim 8 --window 3");
+    assert!(lines[0]["refused"].as_str().unwrap().contains("2500000000 scores"), "{}", lines[0]);
+    assert!(lines[1]["us"].is_f64(), "{}", lines[1]);
 }

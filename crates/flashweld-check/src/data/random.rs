@@ -3,6 +3,8 @@ use std::ops::Range;
 use rand::{Rng, RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::SliceRandom};
 use rayon::prelude::*;
 
+use crate::Float;
+
 /// Random data that a seed fixes, on any machine.
 pub struct Random(Xoshiro256PlusPlus);
 
@@ -32,6 +34,23 @@ impl Random {
     /// Many of [`Random::bell`].
     pub fn bells(&mut self, len: usize) -> Vec<f32> {
         (0..len).map(|_| self.bell()).collect()
+    }
+
+    /// Many standard normal numbers, made fast by drawing them from a table of 65,536.
+    pub fn normals<T: Float>(&mut self, len: usize) -> Vec<T> {
+        let mut normal = |_| {
+            let [radius, turn] = [(); 2].map(|()| self.0.random_range(f32::EPSILON..1.0));
+            T::nearest((-2.0 * radius.ln()).sqrt() * (std::f32::consts::TAU * turn).cos())
+        };
+        let table: Vec<T> = (0..=u16::MAX).map(&mut normal).collect();
+        let mut values = bytemuck::zeroed_vec(len);
+        self.fill_chunks(&mut values, 1 << 20, |random, _, chunk| {
+            for four in chunk.chunks_mut(4) {
+                let indices: [u16; 4] = bytemuck::cast(random.0.next_u64());
+                four.iter_mut().zip(indices).for_each(|(value, index)| *value = table[usize::from(index)]);
+            }
+        });
+        values
     }
 
     /// A number of either sign whose size is from 0.5 to 1.5.

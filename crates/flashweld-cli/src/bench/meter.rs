@@ -23,9 +23,14 @@ const MAX_CALLS: usize = 8192;
 /// A graph runs at least this long, which hides its launch.
 const GRAPH_TIME: Duration = Duration::from_millis(10);
 /// Replays stop after this long, or at the most samples, but not before the fewest.
-const SAMPLING_TIME: Duration = Duration::from_millis(400);
-const FEWEST_SAMPLES: usize = 5;
+const SAMPLING: (Duration, usize) = (Duration::from_millis(400), 5);
 const MOST_SAMPLES: usize = 15;
+/// The same for [`time_briefly`], which bench/attention.py follows.
+const BRIEF_WARM_UP: Duration = Duration::from_millis(10);
+const BRIEF_GRAPH_TIME: Duration = Duration::from_millis(4);
+const BRIEF_SAMPLING: (Duration, usize) = (Duration::from_millis(40), 5);
+/// A call that takes this long is timed by its warm-up alone.
+const SLOW_CALL: Duration = Duration::from_millis(250);
 /// About this many rows of a result are compared with the reference.
 const CHECKED_ROWS: usize = 128;
 
@@ -154,11 +159,7 @@ pub fn time<T>(
     copies: &[T],
     mut call: impl FnMut(&T) -> flashweld::Result<()>,
 ) -> flashweld::Result<f64> {
-    let replay = |graph: &Graph| {
-        let start = Instant::now();
-        stream.replay(graph)?;
-        stream.synchronize().map(|()| start.elapsed())
-    };
+    let replay = |graph: &Graph| replay(stream, graph);
     let mut rotation = copies.iter().cycle();
     let mut capture = |calls: usize| stream.capture(|| rotation.by_ref().take(calls).try_for_each(&mut call));
     // The first replay of a graph also loads it.
@@ -166,17 +167,43 @@ pub fn time<T>(
 
     if warmed(capture(1)?)?.0 >= GRAPH_TIME {
         // One call hides its own launch, so a slow baseline is spared whole passes over the copies.
-        return median(|| replay(&capture(1)?));
+        return median(SAMPLING, || replay(&capture(1)?));
     }
     let (pass, graph) = warmed(capture(copies.len())?)?;
     let passes = (GRAPH_TIME.div_duration_f64(pass).ceil() as usize).clamp(1, MAX_CALLS / copies.len());
     let graph = if passes == 1 { graph } else { warmed(capture(passes * copies.len())?)?.1 };
-    Ok(median(|| replay(&graph))? / (passes * copies.len()) as f64)
+    Ok(median(SAMPLING, || replay(&graph))? / (passes * copies.len()) as f64)
 }
 
-fn median(mut sample: impl FnMut() -> flashweld::Result<Duration>) -> flashweld::Result<f64> {
+/// The median seconds of one `call` on the same operands, in about 50 ms.
+pub fn time_briefly(stream: &Stream, mut call: impl FnMut() -> flashweld::Result<()>) -> flashweld::Result<f64> {
+    let mut capture = |calls: usize| stream.capture(|| (0..calls).try_for_each(|_| call()));
+    let single = capture(1)?;
+    let mut fastest = replay(stream, &single)?;
+    let start = Instant::now();
+    while start.elapsed() < BRIEF_WARM_UP {
+        fastest = fastest.min(replay(stream, &single)?);
+    }
+    if fastest >= SLOW_CALL {
+        return Ok(fastest.as_secs_f64());
+    }
+    let calls = (BRIEF_GRAPH_TIME.div_duration_f64(fastest).ceil() as usize).clamp(1, MAX_CALLS);
+    let graph = capture(calls)?;
+    Ok(median(BRIEF_SAMPLING, || replay(stream, &graph))? / calls as f64)
+}
+
+fn replay(stream: &Stream, graph: &Graph) -> flashweld::Result<Duration> {
+    let start = Instant::now();
+    stream.replay(graph)?;
+    stream.synchronize().map(|()| start.elapsed())
+}
+
+fn median(
+    (time, fewest): (Duration, usize),
+    mut sample: impl FnMut() -> flashweld::Result<Duration>,
+) -> flashweld::Result<f64> {
     let (start, mut samples) = (Instant::now(), Vec::new());
-    while samples.len() < FEWEST_SAMPLES || (samples.len() < MOST_SAMPLES && start.elapsed() < SAMPLING_TIME) {
+    while samples.len() < fewest || (samples.len() < MOST_SAMPLES && start.elapsed() < time) {
         samples.push(sample()?);
     }
     samples.sort();

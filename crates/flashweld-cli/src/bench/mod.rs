@@ -1,6 +1,8 @@
 //! `flashweld bench`.
 
 pub mod attention;
+mod attention_cells;
+pub mod decode;
 pub mod fused;
 pub mod matmul;
 mod meter;
