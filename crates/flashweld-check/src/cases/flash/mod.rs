@@ -36,6 +36,7 @@ pub(super) fn cases() -> Vec<Case> {
         .chain(splits)
         .chain(groups)
         .chain([PLAIN_CAUSAL, CAUSAL].map(long))
+        .chain([PLAIN_CAUSAL, PAGED].map(linear_workspace))
         .chain(known::cases())
         .collect()
 }
@@ -99,6 +100,22 @@ fn large_groups(variant: Variant) -> Case {
 fn long(variant: Variant) -> Case {
     let scenario = Scenario { content: Content::Ramp, ..Scenario::new(variant.descriptor(), [1, 1], &[[2049, 2049]]) };
     case(format!("flash: long, {}", variant.label()), vec![scenario], 1)
+}
+
+/// Four times the tokens take at most four times the workspace, which stays near the size of the output.
+fn linear_workspace(variant: Variant) -> Case {
+    let scenario = |tokens| Scenario::new(variant.descriptor(), [8, 2], &[[tokens; 2]]);
+    let [shorter, longer] = [32_768, 131_072].map(|tokens| scenario(tokens).descriptor);
+    let bytes = move |device: &Device| {
+        Ok([Plan::attention(device, shorter)?.workspace_bytes(), Plan::attention(device, longer)?.workspace_bytes()])
+    };
+    Case::new(format!("flash: the workspace of 131,072 tokens, {}", variant.label()), bytes, move |_, &[from, to]| {
+        let output = longer.total_queries() * longer.heads * longer.v_dim * longer.dtype.bytes();
+        if to > output.max(4 * from) || to > 4 * output {
+            return Err(Failure::Mismatch(format!("it grows from {from} bytes to {to}, and the output has {output}")));
+        }
+        Ok(())
+    })
 }
 
 /// Runs the calls in turn with one workspace.

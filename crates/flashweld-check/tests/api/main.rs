@@ -1,5 +1,7 @@
 //! The public API's typed errors, and its use of foreign memory.
 
+mod attention;
+
 use flashweld::{
     Buffer, DecodeAttention, Device, DeviceKind, Error, Heads, Input, InputForm, Matmul, MatmulKernel, Matrix,
     MatrixShape, PagedKv, Plan, Quantize, Result, Sample, Sampling, Stream, View, WeightType, Weights, Workspace, f16,
