@@ -79,7 +79,7 @@ impl Scenario {
     }
 
     /// A call whose longest sequence has these lengths, with all else drawn that needs no kernel of its own.
-    pub fn draw(mut variant: Attention, longest: [usize; 2], random: &mut Random) -> Self {
+    pub fn draw(mut variant: Attention, longest: [usize; 2], odd_strides: bool, random: &mut Random) -> Self {
         let products = longest[0] * longest[1] * (variant.qk_dim + variant.v_dim);
         let fitting = (MOST_PRODUCTS / products).max(1);
         let is_ragged = matches!(variant.queries, Queries::Packed(_)) || !matches!(variant.keys, Keys::Each(_));
@@ -91,17 +91,16 @@ impl Scenario {
         }
         lengths.rotate_left(random.within(0..batch));
 
-        match &mut variant.keys {
-            Keys::Padded(room) => *room = longest[1] + random.pick(&[0, 5, 200]),
-            Keys::Paged { page_tokens, .. } => *page_tokens = random.pick(&[1, 16, 48, 64, 256]),
-            Keys::Each(_) | Keys::Packed(_) => {}
+        if let Keys::Padded(room) = &mut variant.keys {
+            *room = longest[1] + random.pick(&[0, 5, 200]);
         }
         let mut scenario = Self::new(draw_options(variant, random), random.pick(&choices), &lengths);
         scenario.content = random.pick(&[Content::Random, Content::Random, Content::Ramp, Content::NanNeighbours]);
         scenario.draw_mask_strides(random);
         let layouts = {
             use Layout::*;
-            [TokenMajor, HeadMajor, HeadMajor, BatchInside, Sliced, Spaced, Unaligned, Broadcast]
+            let odd = if odd_strides { Unaligned } else { HeadMajor };
+            [TokenMajor, HeadMajor, BatchInside, Sliced, Spaced, Broadcast, odd, odd]
         };
         match random.within(0..4) {
             0 => scenario,
@@ -162,16 +161,17 @@ impl Scenario {
     }
 }
 
-/// Draws a value for each option that `variant` has. A causal window stays causal.
+/// Draws a value for each option that `variant` has. A causal window stays causal, and a positive scale positive.
 fn draw_options(variant: Attention, random: &mut Random) -> Attention {
     let mut reach = |_| random.pick(&[0, 1, 17, 64, 100, 200, 1 << 31, usize::MAX]);
     let Window { before, after } = variant.window;
     let window =
         Window { before: before.map(&mut reach), after: if after == Some(0) { after } else { after.map(reach) } };
-    let factor = random.pick(&[None, None, None, None, None, None, Some(0.4), Some(2.5), Some(-1.0), Some(0.0)]);
+    let factors: &[f32] = if variant.score_scale() > 0.0 { &[1.0, 1.0, 0.4, 2.5] } else { &[1.0, 1.0, 0.0] };
+    let factor = random.pick(factors);
     Attention {
         window,
-        scale: factor.map(|factor| factor * variant.score_scale()),
+        scale: if factor == 1.0 { variant.scale } else { Some(factor * variant.score_scale()) },
         corner: random.pick(&[Corner::TopLeft, Corner::BottomRight, Corner::BottomRight]),
         soft_cap: variant.soft_cap.map(|_| random.pick(&[1.5, 5.0, 50.0])),
         ..variant

@@ -53,9 +53,9 @@ pub(super) fn random_case(random: &mut Random) -> Case {
 fn draw_scenarios(variant: Variant, lengths: &[[usize; 2]], random: &mut Random) -> Vec<Scenario> {
     let descriptor = variant.descriptor();
     let reads_sizes = !matches!((descriptor.queries, descriptor.keys), (Queries::Each(_), Keys::Each(_)));
-    let junk =
-        reads_sizes.then(|| Scenario { content: Content::Junk, ..Scenario::draw(descriptor, [40, 150], random) });
-    junk.into_iter().chain(lengths.iter().map(|&longest| Scenario::draw(descriptor, longest, random))).collect()
+    let mut draw = |&longest: &[usize; 2]| Scenario::draw(descriptor, longest, variant.has_odd_strides(), random);
+    let junk = reads_sizes.then(|| Scenario { content: Content::Junk, ..draw(&[40, 150]) });
+    junk.into_iter().chain(lengths.iter().map(draw)).collect()
 }
 
 /// Tiles of unequal work, some with none, so that a block's pipeline starts each in another state.
@@ -65,7 +65,7 @@ fn many_tiles(variant: Variant) -> Case {
     let lengths: Vec<_> = (0..MANY_TILES / heads).map(|_| [random.within(0..24), random.within(0..270)]).collect();
     let scenarios = vec![
         Scenario::new(variant.descriptor(), [heads, heads], &lengths),
-        Scenario::new(variant.descriptor(), [3 * heads, heads], &[[270, 40], [200, 20], [1, 40], [130, 33]]),
+        Scenario::new(variant.descriptor(), [3 * heads, heads], &[[200, 140], [193, 20], [1, 40], [130, 133]]),
     ];
     case(name, scenarios, 1)
 }

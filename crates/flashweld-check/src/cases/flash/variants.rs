@@ -24,7 +24,12 @@ pub(in crate::cases) enum Feature {
     PackedQueries,
     PackedKeys,
     Padded,
-    Paged,
+    /// In pages of this many tokens.
+    Paged(usize),
+    /// A negative scale, or 0.
+    NonPositiveScale,
+    /// Some calls have strides that no wide load takes. Tensors of odd dimensions or of f32 have them anyway.
+    OddStrides,
     LogSumExp,
     Naive,
     Tiled,
@@ -42,7 +47,7 @@ pub(super) const NARROW: Variant = Variant(BF16, [8, 8], [Off, Off], &[]);
 pub(super) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);
 pub(super) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded, Causal]);
 pub(super) const PACKED: Variant = Variant(BF16, [64, 64], [On, On], &[PackedQueries, PackedKeys, Causal, LogSumExp]);
-pub(super) const PAGED: Variant = Variant(BF16, [128, 128], [Off, On], &[PackedQueries, Paged, Causal, LogSumExp]);
+pub(super) const PAGED: Variant = Variant(BF16, [128, 128], [Off, On], &[PackedQueries, Paged(64), Causal, LogSumExp]);
 
 pub(super) const TABLE: [Variant; 36] = [
     PLAIN,
@@ -55,32 +60,37 @@ pub(super) const TABLE: [Variant; 36] = [
     PACKED,
     PAGED,
     Variant(BF16, [256, 256], [On, On], &[Causal, LogSumExp]),
-    Variant(F16, [256, 256], [Off, Off], &[Causal, WindowBefore, SoftCap, Paged]),
+    Variant(F16, [256, 256], [Off, Off], &[Causal, WindowBefore, SoftCap, Paged(16)]),
     Variant(BF16, [192, 128], [On, On], &[Causal, PackedQueries, PackedKeys]),
     Variant(BF16, [512, 512], [Off, On], &[LogSumExp]),
     Variant(F16, [512, 512], [On, Off], &[Causal, Padded, Sinks]),
     Variant(F16, [320, 320], [On, On], &[WindowBefore, WindowAfter, Boolean]),
-    Variant(BF16, [64, 64], [Off, On], &[Causal, WindowBefore, Sinks, LogSumExp]),
+    Variant(BF16, [64, 64], [Off, On], &[Causal, WindowBefore, Sinks, OddStrides, LogSumExp]),
     Variant(BF16, [128, 128], [On, On], &[Bias, LogSumExp]),
-    Variant(F16, [128, 128], [On, Off], &[Boolean, Causal, LogSumExp]),
+    Variant(F16, [128, 128], [On, Off], &[Boolean, Causal, NonPositiveScale, LogSumExp]),
     Variant(F16, [72, 72], [Off, On], &[Bias, Alibi, PackedQueries, PackedKeys]),
-    Variant(BF16, [80, 80], [On, Off], &[Alibi, Causal, Padded]),
+    Variant(BF16, [80, 80], [On, Off], &[Alibi, Causal, Padded, OddStrides]),
     Variant(BF16, [96, 96], [On, On], &[SoftCap, WindowAfter, Boolean, Sinks, PackedKeys]),
-    Variant(F16, [20, 20], [On, On], &[Alibi, WindowBefore, Paged, Boolean, LogSumExp]),
-    Variant(F16, [64, 256], [Off, On], &[SoftCap, Bias, Sinks, Padded, PackedQueries, LogSumExp]),
-    Variant(BF16, [40, 104], [Off, Off], &[SoftCap, Alibi, Sinks, Bias, WindowBefore, WindowAfter, Paged]),
-    Variant(F16, [128, 128], [On, On], &[Paged, WindowBefore, Causal, Sinks]),
+    Variant(F16, [20, 20], [On, On], &[Alibi, WindowBefore, Paged(1), Boolean, LogSumExp]),
+    Variant(F16, [64, 256], [Off, On], &[SoftCap, Bias, Sinks, NonPositiveScale, Padded, PackedQueries, LogSumExp]),
+    Variant(BF16, [40, 104], [Off, Off], &[SoftCap, Alibi, Sinks, Bias, WindowBefore, WindowAfter, Paged(48)]),
+    Variant(F16, [128, 128], [On, On], &[Paged(256), WindowBefore, Causal, Sinks]),
     Variant(F32, [64, 64], [On, On], &[Causal, WindowBefore, Sinks, Bias, PackedQueries, PackedKeys, LogSumExp]),
-    Variant(F32, [128, 128], [On, Off], &[SoftCap, Alibi, WindowAfter, Paged, LogSumExp]),
-    Variant(F32, [20, 37], [Off, Off], &[Boolean, Padded, Causal]),
+    Variant(F32, [128, 128], [On, Off], &[SoftCap, Alibi, WindowAfter, Paged(48), LogSumExp]),
+    Variant(F32, [20, 37], [Off, Off], &[Boolean, Padded, Causal, NonPositiveScale]),
     Variant(F32, [512, 512], [Off, Off], &[Causal]),
-    Variant(BF16, [128, 128], [Off, Off], &[Naive, Causal, Boolean, Padded]),
-    Variant(F16, [72, 20], [Off, Off], &[Naive, SoftCap, Alibi, WindowBefore, Paged, LogSumExp]),
+    Variant(BF16, [128, 128], [Off, Off], &[Naive, Causal, Boolean, Padded, OddStrides]),
+    Variant(F16, [72, 20], [Off, Off], &[Naive, SoftCap, Alibi, WindowBefore, Paged(16), LogSumExp]),
     Variant(F32, [8, 320], [Off, Off], &[Naive, Bias, Sinks, WindowAfter, PackedQueries, PackedKeys, LogSumExp]),
-    Variant(BF16, [128, 128], [Off, Off], &[Tiled, Causal, Bias, Sinks, Paged, LogSumExp]),
-    Variant(F16, [512, 512], [Off, Off], &[Tiled, WindowBefore, PackedQueries, PackedKeys]),
+    Variant(BF16, [128, 128], [Off, Off], &[Tiled, Causal, Bias, Sinks, Paged(1), LogSumExp]),
+    Variant(
+        F16,
+        [512, 512],
+        [Off, Off],
+        &[Tiled, WindowBefore, OddStrides, NonPositiveScale, PackedQueries, PackedKeys],
+    ),
     Variant(F32, [96, 20], [Off, Off], &[Tiled, SoftCap, Alibi, WindowAfter, Boolean, Padded, LogSumExp]),
-    Variant(BF16, [192, 192], [Off, On], &[WindowBefore, WindowAfter, PackedQueries]),
+    Variant(BF16, [192, 192], [Off, On], &[WindowBefore, WindowAfter, PackedQueries, NonPositiveScale]),
 ];
 
 impl Variant<'_> {
@@ -89,7 +99,7 @@ impl Variant<'_> {
         let Self(dtype, [qk_dim, v_dim], [subtiling, pipelining], features) = self;
         let mut call = Attention { v_dim, subtiling, pipelining, ..Attention::new(dtype, 1, [1, 1], 1, qk_dim) };
         let mask = |kind| Some(Mask { kind, covers: [1, 1], strides: [0; 4] });
-        for feature in features {
+        for &feature in features {
             match feature {
                 Causal => call.window.after = Some(0),
                 WindowBefore => call.window.before = Some(100),
@@ -102,13 +112,20 @@ impl Variant<'_> {
                 PackedQueries => call.queries = Queries::Packed(1),
                 PackedKeys => call.keys = Keys::Packed(1),
                 Padded => call.keys = Keys::Padded(128),
-                Paged => call.keys = Keys::Paged { pages: 1, page_tokens: 64, table_width: 1 },
+                Paged(page_tokens) => call.keys = Keys::Paged { pages: 1, page_tokens, table_width: 1 },
+                NonPositiveScale => call.scale = Some(-call.score_scale()),
+                OddStrides => {}
                 LogSumExp => call.log_sum_exp = true,
                 Naive => call.algorithm = Algorithm::Naive,
                 Tiled => call.algorithm = Algorithm::Tiled,
             }
         }
         call
+    }
+
+    pub fn has_odd_strides(self) -> bool {
+        let Self(dtype, dims, _, features) = self;
+        features.contains(&OddStrides) || dtype == F32 || dims.iter().any(|dim| !dim.is_multiple_of(8))
     }
 
     pub fn label(self) -> String {
@@ -122,7 +139,7 @@ impl Variant<'_> {
 /// Draws any variant, which borrows `features`.
 pub(super) fn draw<'a>(features: &'a mut Vec<Feature>, random: &mut Random) -> Variant<'a> {
     // Each has its choices, and the odds against them.
-    let axes: [(&[Feature], usize); 10] = [
+    let axes: [(&[Feature], usize); 12] = [
         (&[Causal, Causal, WindowAfter], 2),
         (&[WindowBefore], 2),
         (&[SoftCap], 3),
@@ -130,7 +147,9 @@ pub(super) fn draw<'a>(features: &'a mut Vec<Feature>, random: &mut Random) -> V
         (&[Sinks], 3),
         (&[Boolean, Bias], 3),
         (&[PackedQueries], 2),
-        (&[PackedKeys, Padded, Paged], 2),
+        (&[PackedKeys, Padded, Paged(random.pick(&[1, 7, 8, 16, 48, 64, 128, 256]))], 2),
+        (&[NonPositiveScale], 5),
+        (&[OddStrides], 3),
         (&[LogSumExp], 1),
         (&[Naive, Tiled], 8),
     ];
