@@ -7,6 +7,7 @@ use super::{
     Variant,
     output::{first_record, store_log_sum_exp},
     sizes::{Size, Tensor, load_element, row_start, size, store_element},
+    softmax::Denominator,
 };
 use crate::{
     Target,
@@ -21,29 +22,26 @@ use crate::{
 /// A weighted mean of parts.
 #[derive(CubeType, CubeTypeMut)]
 struct Blend {
-    top: f32,
-    weights: f32,
+    denominator: Denominator,
     total: f32,
 }
 
 #[cube]
 impl Blend {
-    /// `top` is the largest log-sum-exp.
-    fn new(top: f32) -> Blend {
-        Blend { top, weights: 0.0f32, total: 0.0f32 }
+    /// `level` is the largest of the parts'.
+    fn new(level: f32) -> Blend {
+        Blend { denominator: Denominator { level, sum: 0.0f32 }, total: 0.0f32 }
     }
 
-    fn add(&mut self, value: f32, log_sum_exp: f32, #[comptime] target: Target) {
-        let present = u32::reinterpret(log_sum_exp) != u32::reinterpret(minus_infinity(target));
-        let weight = (log_sum_exp - self.top).exp();
-        self.weights += select(present, weight, 0.0f32);
+    fn add(&mut self, value: f32, level: f32, sum: f32, #[comptime] target: Target) {
+        let present = u32::reinterpret(level) != u32::reinterpret(minus_infinity(target));
+        let weight = sum * (level - self.denominator.level).exp();
+        self.denominator.sum += select(present, weight, 0.0f32);
         self.total += select(present, weight * value, 0.0f32);
     }
 
-    /// The mean and its log-sum-exp.
-    fn result(&self) -> (f32, f32) {
-        let empty = self.weights == 0.0;
-        (select(empty, 0.0f32, self.total / self.weights), select(empty, self.top, self.top + self.weights.ln()))
+    fn mean(&self) -> f32 {
+        select(self.denominator.sum == 0.0, 0.0f32, self.total / self.denominator.sum)
     }
 }
 
@@ -74,13 +72,12 @@ fn merge_parts(#[comptime] config: MergeParts) {
         let first = read::<f32>(comptime![Role::PartLogSumExp(0)], row);
         let second = read::<f32>(comptime![Role::PartLogSumExp(1)], row);
         let mut blend = Blend::new(max(first, second));
-        blend.add(load_element(comptime![Role::Part(0)], at, config.dtype), first, config.target);
-        blend.add(load_element(comptime![Role::Part(1)], at, config.dtype), second, config.target);
-        let (value, log_sum_exp) = blend.result();
-        store_element(Role::Output, at, value, config.dtype);
+        blend.add(load_element(comptime![Role::Part(0)], at, config.dtype), first, 1.0f32, config.target);
+        blend.add(load_element(comptime![Role::Part(1)], at, config.dtype), second, 1.0f32, config.target);
+        store_element(Role::Output, at, blend.mean(), config.dtype);
         if at % config.dim == 0 {
             let mut statistics = operand::<f32>(Role::LogSumExp);
-            statistics[row] = log_sum_exp;
+            statistics[row] = blend.denominator.logarithm(config.target);
         }
     }
 }
@@ -125,15 +122,14 @@ fn merge_records(#[comptime] variant: Variant, #[comptime] target: Target) {
             let record = first + split * comptime![variant.record()];
             blend.add(
                 read::<f32>(Role::Scratch, record + dim),
-                read::<f32>(Role::Scratch, record + variant.v_dim),
+                read::<f32>(Role::Scratch, record + variant.v_dim), read::<f32>(Role::Scratch, record + variant.v_dim + 1),
                 target,
             );
         }
-        let (value, log_sum_exp) = blend.result();
         let (batch, query) = (token / size(Size::Queries), token % size(Size::Queries));
-        store_element(Role::Output, row_start(Tensor::Output, batch, query, head) + dim, value, variant.dtype);
+        store_element(Role::Output, row_start(Tensor::Output, batch, query, head) + dim, blend.mean(), variant.dtype);
         if dim == 0 {
-            store_log_sum_exp(row_start(Tensor::LogSumExp, batch, query, head), log_sum_exp, variant);
+            store_log_sum_exp(row_start(Tensor::LogSumExp, batch, query, head), &blend.denominator, variant, target);
         }
     }
 }

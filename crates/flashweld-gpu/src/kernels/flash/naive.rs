@@ -51,7 +51,7 @@ pub fn attend(#[comptime] config: Flash) {
             own_sum += scores[start + key];
         }
         let sum = across_cube(own_sum, &mut planes, Reduce::Sum, config.target);
-        let (factor, log_sum_exp) = close_row(&tile, &row, level, sum, config);
+        let (factor, denominator) = close_row(&tile, &row, level, sum, config);
         sync_storage();
 
         for dim in range_stepped(unit(), variant.v_dim, units) {
@@ -64,7 +64,7 @@ pub fn attend(#[comptime] config: Flash) {
             store_element(Role::Output, at, select(sum == 0.0, 0.0f32, total * factor), variant.dtype);
         }
         if unit() == 0 {
-            store_log_sum_exp(tile.query_row(Tensor::LogSumExp, row.query, row.head), log_sum_exp, variant);
+            store_log_sum_exp(tile.query_row(Tensor::LogSumExp, row.query, row.head), &denominator, variant, config.target);
         }
     }
 }

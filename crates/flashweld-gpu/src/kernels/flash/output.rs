@@ -7,9 +7,10 @@ use super::{
     Flash, Variant,
     scores::Row,
     sizes::{Size, Tensor, size, store_element},
-    softmax::{Softmax, close_row},
+    softmax::{Denominator, Softmax, close_row},
     tile::{Tile, lane_column},
 };
+use crate::Target;
 use crate::kernels::{
     U4,
     collective::{Reduce, across_lanes, transpose_in_fours, unit},
@@ -18,9 +19,9 @@ use crate::kernels::{
 };
 
 impl Variant {
-    /// The floats of a row's result over one split: its output, then its log-sum-exp.
+    /// The floats of a row's result over one split: its output, then the level and the sum of its denominator.
     pub fn record(&self) -> usize {
-        self.v_dim + 1
+        self.v_dim + 2
     }
 }
 
@@ -31,10 +32,10 @@ pub fn first_record(token: usize, head: usize, #[comptime] variant: Variant) -> 
 }
 
 #[cube]
-pub fn store_log_sum_exp(at: usize, value: f32, #[comptime] variant: Variant) {
+pub fn store_log_sum_exp(at: usize, denominator: &Denominator, #[comptime] variant: Variant, #[comptime] target: Target) {
     if variant.log_sum_exp {
         let mut buffer = operand::<f32>(Role::LogSumExp);
-        buffer[at] = value;
+        buffer[at] = denominator.logarithm(target);
     }
 }
 
@@ -52,7 +53,7 @@ pub fn store_tile(
     for index in 0..comptime![config.lane_rows()] {
         let row = rows.index(index);
         let sum = across_lanes::<f32>(softmax.sums[index], 1usize, 4usize, Reduce::Sum);
-        let (factor, log_sum_exp) = close_row(tile, row, softmax.levels[index], sum, config);
+        let (factor, denominator) = close_row(tile, row, softmax.levels[index], sum, config);
         // A row that sees nothing gets zeros even if the values that it was multiplied with are not finite.
         let mut values = Array::<f32>::new(comptime![config.slice / 4]);
         #[unroll]
@@ -73,7 +74,8 @@ pub fn store_tile(
             store_elements(Role::Scratch, record, tile, row.live, &values, comptime![Dtype::F32], config);
             if writes_statistic {
                 let mut scratch = operand::<f32>(Role::Scratch);
-                scratch[record + variant.v_dim] = log_sum_exp;
+                scratch[record + variant.v_dim] = denominator.level;
+scratch[record + variant.v_dim + 1] = denominator.sum;
             }
         } else {
             let start = tile.query_row(Tensor::Output, row.query, row.head);
@@ -83,7 +85,7 @@ pub fn store_tile(
                 store_elements(Role::Output, start, tile, row.live, &values, variant.dtype, config);
             }
             if writes_statistic {
-                store_log_sum_exp(tile.query_row(Tensor::LogSumExp, row.query, row.head), log_sum_exp, variant);
+                store_log_sum_exp(tile.query_row(Tensor::LogSumExp, row.query, row.head), &denominator, variant, config.target);
             }
         }
     }

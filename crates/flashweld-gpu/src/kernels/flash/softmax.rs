@@ -13,6 +13,7 @@ use super::{
     scores::{Row, outer_scale},
     tile::Tile,
 };
+use crate::Target;
 use crate::kernels::{
     U4,
     collective::{Reduce, across_lanes, filled, minus_infinity},
@@ -72,9 +73,24 @@ pub fn probability(score: f32, level: f32, #[comptime] config: Flash) -> f32 {
     }
 }
 
-/// Adds the sink to a row's whole sum. Returns what its outputs are multiplied by, and its log-sum-exp.
+/// A softmax's denominator, `sum * exp(level)`. The two stay apart, since a huge level would swallow the sum's logarithm.
+#[derive(CubeType, CubeTypeMut, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Denominator {
+    pub level: f32,
+    pub sum: f32,
+}
+
 #[cube]
-pub fn close_row(tile: &Tile, row: &Row, level: f32, sum: f32, #[comptime] config: Flash) -> (f32, f32) {
+impl Denominator {
+    pub fn logarithm(&self, #[comptime] target: Target) -> f32 {
+        select(self.sum == 0.0, minus_infinity(target), self.level + self.sum.ln())
+    }
+}
+
+/// Adds the sink to a row's whole sum. Returns what its outputs are multiplied by, and its denominator.
+#[cube]
+pub fn close_row(tile: &Tile, row: &Row, level: f32, sum: f32, #[comptime] config: Flash) -> (f32, Denominator) {
     let mut top = level;
     let mut share = 1.0f32;
     let mut total = sum;
@@ -86,8 +102,8 @@ pub fn close_row(tile: &Tile, row: &Row, level: f32, sum: f32, #[comptime] confi
             total = fma(sum, share, weight(sink, top, config));
         }
     }
-    let log_sum_exp = top * comptime![config.level_unit() * LN_2] + total.ln();
-    (select(sum == 0.0, 0.0f32, share / total), select(total == 0.0, minus_infinity(config.target), log_sum_exp))
+    let level = top * comptime![config.level_unit() * LN_2];
+    (select(sum == 0.0, 0.0f32, share / total), Denominator { level, sum: total })
 }
 
 /// The level of each of a lane's rows, and its sum over the lane's own columns.
