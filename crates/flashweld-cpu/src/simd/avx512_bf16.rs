@@ -3,6 +3,7 @@
 use std::{any::Any, arch::x86_64::*};
 
 use bytemuck::cast;
+use half::bf16;
 
 use super::{Avx512, Simd, intrinsics};
 
@@ -20,6 +21,14 @@ impl Avx512Bf16 {
     #[inline(always)]
     pub fn base(self) -> Avx512 {
         self.0
+    }
+
+    /// The first 32 of `values`, with zeros for any that are missing.
+    #[inline(always)]
+    pub fn load_pairs(self, values: &[bf16]) -> __m512 {
+        let present = ((1u64 << values.len().min(32)) - 1) as u32;
+        // SAFETY: `self` proves that the processor has the instruction, which reads only the elements of its mask.
+        cast(unsafe { _mm512_maskz_loadu_epi16(present, values.as_ptr().cast()) })
     }
 
     /// [`Simd::vectorize`], with the extension.

@@ -210,7 +210,7 @@ impl Format for Avx512Bf16 {
 
     #[inline(always)]
     fn along(self, row: &[bf16]) -> Floats<Self> {
-        cast(padded::<_, { 2 * LANES }>(row, bf16::ZERO))
+        self.load_pairs(row)
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 //! Each thread has buffers of its own, and takes the next item of the [`schedule`] until none is left. If the keys are
 //! split, a second step joins each row's splits in order, so no bit depends on which thread did what.
 
+mod direct;
 mod format;
 mod merge;
 mod pack;

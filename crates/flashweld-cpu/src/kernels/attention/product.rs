@@ -19,6 +19,21 @@ pub(super) struct Grid<'a> {
 
 impl Grid<'_> {
     #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.vectors.len() / self.stride
+    }
+
+    #[inline(always)]
+    pub fn runs(&self) -> impl Iterator<Item = &[Vector]> {
+        self.vectors.chunks_exact(self.stride)
+    }
+
+    #[inline(always)]
+    pub fn runs_mut(&mut self) -> impl Iterator<Item = &mut [Vector]> {
+        self.vectors.chunks_exact_mut(self.stride)
+    }
+
+    #[inline(always)]
     pub fn run(&self, index: usize) -> &[Vector] {
         &self.vectors[index * self.stride..][..self.stride]
     }
@@ -88,43 +103,56 @@ impl Product<'_> {
         target: &mut Grid<'_>,
     ) {
         let mut row = 0;
-        while row < self.rows {
-            row += match (self.rows - row).min(most_rows) {
-                1 => self.tile::<M, 1, STRIPS>(multiplier, [row, strip], target),
-                2 | 3 => self.tile::<M, 2, STRIPS>(multiplier, [row, strip], target),
-                4 | 5 => self.tile::<M, 4, STRIPS>(multiplier, [row, strip], target),
-                _ => self.tile::<M, 6, STRIPS>(multiplier, [row, strip], target),
-            };
+        if most_rows >= 6 {
+            row = self.tiles::<M, 6, STRIPS>(multiplier, [row, strip], target);
+            row = self.tiles::<M, 4, STRIPS>(multiplier, [row, strip], target);
         }
+        row = self.tiles::<M, 2, STRIPS>(multiplier, [row, strip], target);
+        self.tiles::<M, 1, STRIPS>(multiplier, [row, strip], target);
     }
 
-    /// Computes one register tile, and returns its rows.
+    /// Computes as many register tiles as fit from `first_row` on, and returns the row after them.
     #[inline(always)]
-    fn tile<M: Multiplier, const ROWS: usize, const STRIPS: usize>(
+    fn tiles<M: Multiplier, const ROWS: usize, const STRIPS: usize>(
         &self,
         multiplier: M,
         [first_row, first_strip]: [usize; 2],
         target: &mut Grid<'_>,
     ) -> usize {
+        let end = self.rows - (self.rows - first_row) % ROWS;
+        if first_row == end {
+            return end;
+        }
         multiplier.vectorize(
             #[inline(always)]
-            || {
-                let simd = multiplier.simd();
-                let sums = self.sums::<M, ROWS, STRIPS>(multiplier, first_row, first_strip);
-                for row in 0..ROWS {
-                    let target = &mut target.run_mut(first_row + row)[first_strip..][..STRIPS];
-                    for (target, sum) in target.iter_mut().zip(sums[row]) {
-                        *target = simd.lanes(match self.update {
-                            Update::Replace(scale) => simd.mul(sum, simd.splat(scale)),
-                            Update::AddToScaled(factors) => {
-                                simd.mul_add(simd.load(target), simd.splat(factors[first_row + row]), sum)
-                            }
-                        });
+            move || {
+                let (simd, stride, update) = (multiplier.simd(), target.stride, self.update);
+                assert!(first_strip + STRIPS <= stride, "a product is wider than its target");
+                let (mut first_row, vectors) = (first_row, &mut *target.vectors);
+                while first_row < end {
+                    let target = &mut vectors[first_row * stride..][..ROWS * stride];
+                    let mut factors = [0.0; ROWS];
+                    if let Update::AddToScaled(all) = update {
+                        factors.copy_from_slice(&all[first_row..][..ROWS]);
                     }
+                    let sums = self.sums::<M, ROWS, STRIPS>(multiplier, first_row, first_strip);
+                    for row in 0..ROWS {
+                        for strip in 0..STRIPS {
+                            // SAFETY: `target` is `ROWS` rows, and the strips are inside a row.
+                            let target = unsafe { target.get_unchecked_mut(row * stride + first_strip + strip) };
+                            *target = simd.lanes(match update {
+                                Update::Replace(scale) => simd.mul(sums[row][strip], simd.splat(scale)),
+                                Update::AddToScaled(_) => {
+                                    simd.mul_add(simd.load(target), simd.splat(factors[row]), sums[row][strip])
+                                }
+                            });
+                        }
+                    }
+                    first_row += ROWS;
                 }
             },
         );
-        ROWS
+        end
     }
 
     #[inline(always)]

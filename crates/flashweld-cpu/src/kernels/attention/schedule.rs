@@ -16,6 +16,8 @@ use crate::simd::LANES;
 
 /// The rows whose scores exist at once: whole register tiles, and whole vectors of maxima.
 pub(super) const SUBTILE_ROWS: usize = 48;
+/// Up to this many rows, keys and values are read where they lie.
+const FEW_ROWS: usize = 16;
 pub(super) const MAX_BLOCK_KEYS: usize = 256;
 /// Keys are split until there are this many items.
 pub(super) const MAX_SPLITS: usize = 64;
@@ -74,6 +76,11 @@ pub(super) struct Tile {
 impl Tile {
     pub fn len(&self) -> usize {
         self.rows.len()
+    }
+
+    /// Whether its keys and values are not worth packing. It asks the sequence, so that no bit depends on the tiles.
+    pub fn has_few_rows(&self) -> bool {
+        self.sequence.queries * self.group <= FEW_ROWS
     }
 
     /// The rows from the tile's row `first` on.

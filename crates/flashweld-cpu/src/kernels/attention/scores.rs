@@ -98,7 +98,7 @@ fn soft_cap<S: Simd>(simd: S, score: S::Floats, cap: f32) -> S::Floats {
 
 /// The coefficients start with that of the highest power.
 #[inline(always)]
-pub(super) fn polynomial<S: Simd>(simd: S, coefficients: &[f32], x: S::Floats) -> S::Floats {
+fn polynomial<S: Simd>(simd: S, coefficients: &[f32], x: S::Floats) -> S::Floats {
     let mut value = simd.splat(coefficients[0]);
     for &coefficient in &coefficients[1..] {
         value = simd.mul_add(value, x, simd.splat(coefficient));

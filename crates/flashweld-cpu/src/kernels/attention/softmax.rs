@@ -1,10 +1,12 @@
 //! The softmax, a block of keys at a time, and the joining of its parts.
 
-use std::ops::Range;
+use std::{f32::consts::LOG2_E, ops::Range};
+
+use bytemuck::cast;
 
 use super::{
     Vector,
-    format::{Multiplier, Stored},
+    format::{Floats, Multiplier, Stored},
     product::Grid,
 };
 use crate::simd::{LANES, Reduction, Simd};
@@ -52,18 +54,67 @@ pub(super) fn exponentiate<M: Multiplier>(
     row: &mut [Vector],
     columns: Range<usize>,
     maximum: f32,
-) -> <M::Simd as Simd>::Floats {
-    let simd = multiplier.simd();
-    let (row, mut sum) = (&mut row[..columns.end], simd.splat(0.0));
-    for index in columns.start / M::TERMS..columns.end / M::TERMS {
-        let mut powers = [simd.splat(0.0); 2];
-        for term in 0..M::TERMS {
-            powers[term] = simd.exp(simd.sub(simd.load(&row[index * M::TERMS + term]), simd.splat(maximum)));
-            sum = simd.add(sum, powers[term]);
-        }
-        row[index] = simd.lanes(multiplier.round(powers));
+) -> Floats<M> {
+    let (mut sum, mut done) = (multiplier.simd().splat(0.0), columns.start);
+    if M::Simd::REGISTERS >= 32 {
+        exponentiate_runs::<M, 8>(multiplier, &mut row[..columns.end], maximum, &mut done, &mut sum);
+    }
+    exponentiate_runs::<M, 2>(multiplier, &mut row[..columns.end], maximum, &mut done, &mut sum);
+    if M::TERMS == 1 {
+        exponentiate_runs::<M, 1>(multiplier, &mut row[..columns.end], maximum, &mut done, &mut sum);
     }
     sum
+}
+
+/// Goes on from vector `done`, `N` vectors at a time.
+#[inline(always)]
+fn exponentiate_runs<M: Multiplier, const N: usize>(
+    multiplier: M,
+    row: &mut [Vector],
+    maximum: f32,
+    done: &mut usize,
+    sum: &mut Floats<M>,
+) {
+    let simd = multiplier.simd();
+    while let Some(scores) = row[*done..].first_chunk::<N>() {
+        let powers = powers(simd, scores, maximum);
+        for power in powers {
+            *sum = simd.add(*sum, power);
+        }
+        for (words, powers) in row[*done / M::TERMS..][..N / M::TERMS].iter_mut().zip(powers.chunks_exact(M::TERMS)) {
+            *words = simd.lanes(multiplier.round([powers[0], powers[M::TERMS - 1]]));
+        }
+        *done += N;
+    }
+}
+
+/// `exp(score - maximum)`, within 3 × 10⁻⁷ of the largest that it can be, which is 1.
+///
+/// That allows half the instructions of [`Simd::exp`]. Each is applied to all the vectors before the next, because one
+/// vector's chain is longer than a processor looks ahead.
+#[inline(always)]
+fn powers<S: Simd, const N: usize>(simd: S, scores: &[Vector; N], maximum: f32) -> [S::Floats; N] {
+    // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
+    const SHIFTER: f32 = (3 << 22) as f32 + 127.0;
+    // 2^x from -½ to ½, highest power first.
+    const SERIES: [f32; 6] = [1.326_473_5e-3, 9.671_518e-3, 5.550_734e-2, 0.240_222_42, 0.693_147, 1.0];
+    let [mut fractions, mut scales, mut powers] = [[simd.splat(SERIES[0]); N]; 3];
+    for index in 0..N {
+        // At this floor the biased exponent is 0, and so is the result.
+        let x = simd.max(simd.splat(-88.0), simd.sub(simd.load(&scores[index]), simd.splat(maximum)));
+        let shifted = simd.mul_add(x, simd.splat(LOG2_E), simd.splat(SHIFTER));
+        fractions[index] = simd.mul_add(x, simd.splat(LOG2_E), simd.sub(simd.splat(SHIFTER), shifted));
+        scales[index] = cast(simd.shift_left(cast(shifted), 23));
+    }
+    for &coefficient in &SERIES[1..] {
+        for index in 0..N {
+            powers[index] = simd.mul_add(powers[index], fractions[index], simd.splat(coefficient));
+        }
+    }
+    for index in 0..N {
+        powers[index] = simd.mul(powers[index], scales[index]);
+    }
+    powers
 }
 
 /// A softmax's denominator, `sum * exp(maximum)`. As one logarithm it would lose `sum` beside a huge bias.

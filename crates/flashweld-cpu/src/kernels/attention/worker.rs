@@ -9,7 +9,7 @@ use flashweld_core::attention::Attention;
 
 use super::{
     super::operands::Target,
-    Vector,
+    Vector, direct,
     format::{Format, Multiplier},
     pack::{self, Rows},
     product::{Grid, Product, Update},
@@ -36,13 +36,13 @@ pub(super) struct Worker<'a, F: Format> {
     maxima: &'a mut [Vector],
     /// A lane for each row of a subtile.
     corrections: [Vector; SUBTILE_ROWS / LANES],
-    /// Where the block's keys start, and its values.
-    starts: [[usize; MAX_BLOCK_KEYS]; 2],
 }
 
 /// Some rows of a tile, against a block.
-struct Subtile<'a> {
+struct Subtile<'a, T> {
     tile: &'a Tile,
+    /// The block's keys and values, and the next block's keys, if they are read where they lie.
+    unpacked: Option<[Rows<'a, T>; 3]>,
     rows: Range<usize>,
     block: Range<usize>,
     /// The keys that any of the rows sees, counted from the block's first.
@@ -98,7 +98,6 @@ impl<'a, F: Format> Worker<'a, F> {
             sums: sums.vectors,
             maxima: maxima.vectors,
             corrections: [[1.0; LANES]; _],
-            starts: [[0; _]; 2],
         }
     }
 
@@ -132,7 +131,7 @@ impl<'a, F: Format> Worker<'a, F> {
     /// No other thread uses the tile's rows of the matrix.
     pub unsafe fn naive(&mut self, tile: &Tile, keys: Range<usize>, matrix: Target<'_, Vector>) {
         let tensors = self.tensors;
-        let exchange = |scores: &mut Grid<'_>, subtile: &Subtile<'_>| {
+        let exchange = |scores: &mut Grid<'_>, subtile: &Subtile<'_, F::Element>| {
             let Subtile { rows, block, columns, .. } = subtile;
             for (index, row) in tile.rows(rows.start).take(rows.len()).enumerate() {
                 let row_start = tensors.row_number(&tile.sequence, row) * Self::matrix_stride(tensors.descriptor);
@@ -189,22 +188,27 @@ impl<'a, F: Format> Worker<'a, F> {
         tile: &Tile,
         keys: Range<usize>,
         [packs_keys, packs_values]: [bool; 2],
-        step: impl Fn(&mut Self, &Subtile<'_>),
+        step: impl Fn(&mut Self, &Subtile<'_, F::Element>),
     ) {
         let (tensors, span) = (self.tensors, LANES * Self::TERMS);
+        let [mut key_starts, mut value_starts] = [[0; 2 * MAX_BLOCK_KEYS]; 2];
         let mut block = keys.start..keys.start;
         while block.end < keys.end {
             let first_key = block.end;
             block = first_key..keys.end.min((first_key + 1).next_multiple_of(self.block_keys));
-            tensors.locate(&tile.sequence, tile.kv_head, block.clone(), self.starts.each_mut().map(|row| &mut row[..]));
-            let [key_starts, value_starts] = self.starts.each_ref().map(|starts| &starts[..block.len()]);
-            if packs_keys {
-                let rows = Rows { elements: tensors.keys, starts: key_starts, dim: tensors.descriptor.qk_dim };
-                pack::keys(self.format, rows, &mut self.keys);
+            let located = first_key..keys.end.min(block.end + self.block_keys);
+            tensors.locate(&tile.sequence, tile.kv_head, located.clone(), [&mut key_starts, &mut value_starts]);
+            let (key_starts, next_starts) = key_starts[..located.len()].split_at(block.len());
+            let key_rows = Rows { elements: tensors.keys, starts: key_starts, dim: tensors.descriptor.qk_dim };
+            let value_rows =
+                Rows { elements: tensors.values, starts: &value_starts[..block.len()], dim: tensors.descriptor.v_dim };
+            let next_rows = Rows { starts: next_starts, ..key_rows };
+            let unpacked = tile.has_few_rows().then_some([key_rows, value_rows, next_rows]);
+            if packs_keys && unpacked.is_none() {
+                pack::keys(self.format, [key_rows, value_rows], &mut self.keys);
             }
-            if packs_values {
-                let rows = Rows { elements: tensors.values, starts: value_starts, dim: tensors.descriptor.v_dim };
-                pack::values(self.format, rows, &mut self.values);
+            if packs_values && unpacked.is_none() {
+                pack::values(self.format, [value_rows, next_rows], &mut self.values);
             }
             for first_row in (0..tile.len()).step_by(SUBTILE_ROWS) {
                 let rows = first_row..tile.len().min(first_row + SUBTILE_ROWS);
@@ -212,25 +216,32 @@ impl<'a, F: Format> Worker<'a, F> {
                 let seen = seen.start.saturating_sub(first_key)..seen.end.min(block.end).saturating_sub(first_key);
                 if !seen.is_empty() {
                     let columns = seen.start / span * Self::TERMS..seen.end.div_ceil(span) * Self::TERMS;
-                    step(self, &Subtile { tile, rows, block: block.clone(), seen, columns });
+                    step(self, &Subtile { tile, unpacked, rows, block: block.clone(), seen, columns });
                 }
             }
         }
     }
 
     /// Computes a subtile's scores, with -∞ for every key of its columns that a row does not see.
-    fn score(&mut self, subtile: &Subtile<'_>) {
-        let Subtile { tile, rows, block, seen, columns } = subtile;
+    fn score(&mut self, subtile: &Subtile<'_, F::Element>) {
+        let Subtile { tile, unpacked, rows, block, seen, columns } = subtile;
         let (multiplier, descriptor) = (self.format.multiplier(), self.tensors.descriptor);
-        Product {
-            left: &self.queries.part(rows.clone()),
-            right: &self.keys,
-            rows: rows.len(),
-            depth: 0..descriptor.qk_dim.div_ceil(Self::TERMS),
-            strips: seen.start / LANES..seen.end.div_ceil(LANES),
-            update: Update::Replace(descriptor.score_scale()),
+        let (queries, scale) = (self.queries.part(rows.clone()), descriptor.score_scale());
+        let strips = seen.start / LANES..seen.end.div_ceil(LANES);
+        if let &Some([keys, values, _]) = unpacked {
+            direct::scores(self.format, &queries, [keys, values], (strips, scale), &mut self.scores);
+        } else {
+            let depth = 0..descriptor.qk_dim.div_ceil(Self::TERMS);
+            Product {
+                left: &queries,
+                right: &self.keys,
+                rows: rows.len(),
+                depth,
+                strips,
+                update: Update::Replace(scale),
+            }
+            .compute(multiplier, &mut self.scores);
         }
-        .compute(multiplier, &mut self.scores);
         let keys = block.start + columns.start * LANES..block.start + columns.end * LANES;
         let common = tile.sequence.seen_by_all(tile.queries(rows.clone()));
         if scores::are_modified(self.tensors) || keys.start < common.start || keys.end > common.end.min(block.end) {
@@ -246,7 +257,7 @@ impl<'a, F: Format> Worker<'a, F> {
         }
     }
 
-    fn raise_maxima(&mut self, Subtile { rows, columns, .. }: &Subtile<'_>) {
+    fn raise_maxima(&mut self, Subtile { rows, columns, .. }: &Subtile<'_, F::Element>) {
         let (simd, maxima) = (self.format.multiplier().simd(), &mut self.maxima[rows.start / LANES..]);
         simd.vectorize(
             #[inline(always)]
@@ -255,7 +266,7 @@ impl<'a, F: Format> Worker<'a, F> {
     }
 
     /// Corrects a subtile's sums and outputs, and adds what its scores give.
-    fn accumulate(&mut self, Subtile { rows, seen, columns, .. }: &Subtile<'_>) {
+    fn accumulate(&mut self, Subtile { unpacked, rows, seen, columns, .. }: &Subtile<'_, F::Element>) {
         let (multiplier, corrections) = (self.format.multiplier(), self.corrections.as_flattened());
         let (maxima, sums) = (&self.maxima.as_flattened()[rows.clone()], &mut self.sums[rows.clone()]);
         multiplier.vectorize(
@@ -269,14 +280,14 @@ impl<'a, F: Format> Worker<'a, F> {
                 }
             },
         );
-        Product {
-            left: &self.scores,
-            right: &self.values,
-            rows: rows.len(),
-            depth: seen.start / Self::TERMS..seen.end.div_ceil(Self::TERMS),
-            strips: 0..self.outputs.stride,
-            update: Update::AddToScaled(corrections),
+        let (mut outputs, depth) =
+            (self.outputs.part(rows.clone()), seen.start / Self::TERMS..seen.end.div_ceil(Self::TERMS));
+        if let &Some([_, values, next_keys]) = unpacked {
+            direct::outputs(self.format, &self.scores, [values, next_keys], (depth, corrections), &mut outputs);
+        } else {
+            let (strips, update) = (0..outputs.stride, Update::AddToScaled(corrections));
+            Product { left: &self.scores, right: &self.values, rows: rows.len(), depth, strips, update }
+                .compute(multiplier, &mut outputs);
         }
-        .compute(multiplier, &mut self.outputs.part(rows.clone()));
     }
 }
