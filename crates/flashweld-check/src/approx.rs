@@ -135,8 +135,9 @@ pub trait Float: Element + flashweld::Element + Send + Sync {
     const LOWEST: Self;
     /// The most that rounding a probability to this type adds to f32's error, relative to the probability.
     const ROUNDING: f64;
-    /// The most that it adds to a probability too small to be normal.
-    const UNDERFLOW: f64 = f32::MIN_POSITIVE as f64;
+    /// The most that it adds to a probability too small to be normal. A GPU flushes f32's, and may do so against a
+    /// maximum that is stale by 2⁸.
+    const UNDERFLOW: f64 = 256.0 * f32::MIN_POSITIVE as f64;
 
     /// The nearest value.
     fn nearest(value: f32) -> Self;

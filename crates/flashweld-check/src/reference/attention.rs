@@ -12,6 +12,8 @@ use crate::{
 const TANH_ERROR: f64 = 2e-6;
 /// A rounding errs by 0.43 of its bound on average, so this many bounds are seven standard deviations of a sum.
 const INDEPENDENT_ROUNDINGS: f64 = 3.0;
+/// A probability that underflows is lost whole, so seven standard deviations are seven times it.
+const UNDERFLOWS: f64 = 7.0;
 /// Equal probabilities all round the same way. Twice the bound keeps their mean error within its limit.
 const SHARED_ROUNDINGS: f64 = 2.0;
 
@@ -66,9 +68,10 @@ impl<'a, T: Float> KvHead<'a, T> {
         let total = scores.iter().map(|(_, score)| score.value).chain([sink]).map(|at| (at - largest).exp()).sum();
         let weigh = |&(key, score): &(usize, Approx)| {
             let probability: f64 = (score.value - largest).exp() / total;
-            let rounding = T::ROUNDING * probability + T::UNDERFLOW.min(probability);
+            let rounding =
+                INDEPENDENT_ROUNDINGS * T::ROUNDING * probability + UNDERFLOWS * T::UNDERFLOW.min(probability);
             let relative = score.allowance + exp_error(score.value - largest);
-            Weight { key, probability, allowance: probability * relative + INDEPENDENT_ROUNDINGS * rounding }
+            Weight { key, probability, allowance: probability * relative + rounding }
         };
         let weights: Vec<Weight> = scores.iter().map(weigh).collect();
         let denominator = Approx::sum(weights.iter().map(|weight| weight.probability));
