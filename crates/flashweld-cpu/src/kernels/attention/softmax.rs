@@ -1,6 +1,9 @@
 //! The softmax, a block of keys at a time, and the joining of its parts.
 
-use std::{f32::consts::LOG2_E, ops::Range};
+use std::{
+    f32::consts::{LN_2, LOG2_E},
+    ops::Range,
+};
 
 use bytemuck::cast;
 
@@ -97,7 +100,7 @@ fn powers<S: Simd, const N: usize>(simd: S, scores: &[Vector; N], maximum: f32) 
     // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
     const SHIFTER: f32 = (3 << 22) as f32 + 127.0;
     // 2^x from -½ to ½, highest power first.
-    const SERIES: [f32; 6] = [1.326_473_5e-3, 9.671_518e-3, 5.550_734e-2, 0.240_222_42, 0.693_147, 1.0];
+    const SERIES: [f32; 6] = [1.330_027_6e-3, 9.669_712e-3, 5.550_56e-2, 0.240_222_81, LN_2, 1.0];
     let [mut fractions, mut scales, mut powers] = [[simd.splat(SERIES[0]); N]; 3];
     for index in 0..N {
         // At this floor the biased exponent is 0, and so is the result.
