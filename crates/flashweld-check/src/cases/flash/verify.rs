@@ -30,7 +30,8 @@ impl Expected {
         let scores: usize = (0..batch).map(|sequence| call.lengths(sequence).iter().product::<usize>()).sum();
         // A stride that shares no factor with the heads or a tile meets every head and every row of a tile.
         let least_stride = (scores * heads * (qk_dim + v_dim)).div_ceil(CHECKED_PRODUCTS).max(1);
-        let is_coprime = |stride: &usize| (2..=*stride).all(|factor| stride % factor > 0 || 2 * heads % factor > 0);
+        let is_coprime =
+            |&stride: &usize| !(2..=stride).any(|factor| [stride, 2 * heads].map(|n| n % factor) == [0, 0]);
         let stride = (least_stride..).find(is_coprime).unwrap_or(least_stride);
 
         let attend = |index: usize| {
