@@ -14,7 +14,3 @@ pub mod schedule;
 mod target;
 
 pub use target::Target;
-
-pub(crate) fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("FW_{name}")).map_or(default, |value| value.parse().unwrap())
-}

@@ -52,11 +52,6 @@ impl Compiler {
             .nvrtc
             .compile(&source.text, &options, self.knows_gpu())
             .map_err(|log| Error::Compile { kernel: program.name().into(), log })?;
-        if let Ok(dump) = std::env::var("FW_DUMP") {
-            let stem = format!("{dump}/{}-{:08x}", program.name(), xxhash_rust::xxh3::xxh3_64(key.as_bytes()) as u32);
-            std::fs::write(format!("{stem}.cu"), format!("// {program:?}\n{}", source.text)).unwrap();
-            std::fs::write(format!("{stem}.cubin"), &image).unwrap();
-        }
         if let Some(cache) = &self.cache {
             // A cache that cannot be written costs only the time of compiling again.
             cache.put(&key, &image).ok();

@@ -91,20 +91,6 @@ impl Nvrtc {
                 bytes
             };
             let result = match (self.compile)(program, pointers.len() as c_int, pointers.as_ptr()) {
-                0 if std::env::var("FW_DUMP").is_ok() && {
-                    eprint!(
-                        "{}",
-                        String::from_utf8_lossy(&output(self.log))
-                            .lines()
-                            .filter(|l| l.contains("ptxas"))
-                            .map(|l| format!("{l}\n"))
-                            .collect::<String>()
-                    );
-                    false
-                } =>
-                {
-                    unreachable!()
-                }
                 0 => Ok(output(if cubin { self.cubin } else { self.ptx })),
                 status => Err(format!(
                     "NVRTC error {status}: {}",

@@ -67,6 +67,8 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
     let config = match attention.subtiling {
         Switch::On => subtiled,
         Switch::Off => plain,
+        // At the `mma.sync` level they do not pay for the shorter blocks that they may leave room for.
+        Switch::Auto if subtiled.level == Level::Mma && subtiled.block < plain.block => plain,
         // Large tiles pay if they are mostly full, and still occupy most of the device.
         Switch::Auto if 3 * items(&subtiled) <= 2 * items(&plain) && 2 * items(&subtiled) > target.processors => {
             subtiled
@@ -170,11 +172,7 @@ fn with_sizes(launch: Launch, attention: &Attention, tiling: &Tiling) -> Launch 
     // Only a window makes tiles unequal. Otherwise the tiles of one KV head go together, and share all their reads.
     let lanes_per_head = attention.group() / tiling.pack;
     let head_bytes = attention.most_keys() * (attention.qk_dim + attention.v_dim) * attention.dtype.bytes();
-    let heads_together = if attention.window == Window::FULL {
-        1
-    } else {
-        (crate::knob("SECTION", SECTION_BYTES >> 20) * (1 << 20) / head_bytes).max(1)
-    };
+    let heads_together = if attention.window == Window::FULL { 1 } else { (SECTION_BYTES / head_bytes).max(1) };
     let (covers, mask_strides) = attention.mask.map_or(([1, 1], [0; 4]), |mask| {
         let sizes = [attention.batch, attention.heads, mask.covers[0], mask.covers[1]];
         (mask.covers, std::array::from_fn(|axis| if sizes[axis] > 1 { mask.strides[axis] } else { 0 }))

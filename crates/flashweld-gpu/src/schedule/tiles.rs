@@ -5,7 +5,6 @@ use flashweld_core::attention::Algorithm;
 use crate::{
     Target,
     kernels::flash::{Flash, Level, Variant},
-    knob,
 };
 
 /// The widest slice of values whose sums fit a lane's registers, with matrix instructions and without.
@@ -13,6 +12,10 @@ const MATRIX_SLICE: usize = 256;
 const PORTABLE_SLICE: usize = 128;
 /// The portable level leaves room for a second cube on a large multiprocessor.
 const PORTABLE_BYTES: usize = 110 << 10;
+/// The registers that a `wgmma` lane has for its tiles.
+const TILE_REGISTERS: usize = 192;
+const MAX_BLOCK: usize = 128;
+const MAX_STAGES: usize = 4;
 /// The rows of the swizzle's pattern, which a copy must not start within.
 const SWIZZLE_ROWS: usize = 8;
 
@@ -33,7 +36,6 @@ pub(super) fn shape(
         block: 16,
         slice: slice(MATRIX_SLICE),
         pipelined,
-        tweak: knob("TWEAK", 0),
         target,
     };
     match algorithm {
@@ -61,41 +63,34 @@ fn first_that_fits(mut candidates: impl Iterator<Item = Flash>, most_bytes: usiz
         .expect("the smallest tile of each level fits every device of that level")
 }
 
-/// A mask is read 32 keys at a time.
-fn suits_mask(config: &Flash) -> bool {
-    config.variant.mask.is_none() || config.block.is_multiple_of(32)
-}
-
 fn mma(base: Flash, subtiled: bool) -> Flash {
-    let narrow = base.slice <= 128;
-    let (warps, subtiles) = match (subtiled, narrow) {
+    let wanted = match (subtiled, base.slice <= 128) {
         (false, _) => (4, 1),
         (true, true) => (4, 2),
         (true, false) => (8, 1),
     };
-    let (warps, subtiles) = (knob("WARPS", warps), knob("SUBTILES", subtiles));
-    let longest = knob("BLOCK", if base.slice <= 64 && base.variant.mask.is_none() { 128 } else { 64 });
-    let with_rows = |(warps, subtiles)| [128, 64, 32].map(|block| Flash { warps, subtiles, block, ..base });
-    let candidates = [(warps, subtiles), (4, 1), (2, 1)].into_iter().flat_map(with_rows);
-    first_that_fits(candidates.filter(|config| config.block <= longest), usize::MAX)
+    let longest = if base.slice <= 64 && base.variant.mask.is_none() { MAX_BLOCK } else { 64 };
+    let with_rows = |(warps, subtiles)| [longest, 64, 32].map(|block| Flash { warps, subtiles, block, ..base });
+    first_that_fits([wanted, (4, 1), (2, 1)].into_iter().flat_map(with_rows), usize::MAX)
 }
 
 fn hopper(base: Flash, subtiled: bool) -> Flash {
-    let Flash { variant, slice, .. } = base;
-    let consumers = if subtiled { knob("CONSUMERS", 2) } else { 1 };
-    let stages = knob("STAGES", if base.pipelined { 2 } else { 1 });
-    let registers = if consumers == 3 { 124 } else { 192 + 16 * usize::from(variant.mask.is_none()) };
-    // A lane holds its outputs, a block's scores, the last block's probabilities, and perhaps its mask.
-    let in_use =
-        move |block: usize| slice / 2 + block / 2 + block / 4 + if variant.mask.is_some() { block / 4 } else { 0 };
-    let longest = knob("BLOCK", 128);
-    let candidates = (2..=longest / 16)
-        .rev()
-        .map(|sixteens| 16 * sixteens)
-        .filter(|&block| in_use(block) <= registers || knob("FORCE", 0) == 1)
-        .map(|block| {
-            let queries_in_registers = knob("QREG", (in_use(block) + variant.qk_dim / 4 <= registers - 16).into()) == 1;
-            Flash { level: Level::Hopper { stages, queries_in_registers }, warps: 4 * consumers, block, ..base }
-        });
-    first_that_fits(candidates.filter(suits_mask), usize::MAX)
+    let Flash { variant, slice, pipelined, .. } = base;
+    let masked = variant.mask.is_some();
+    // A lane holds its outputs, a block's scores, the last block's probabilities, and its mask, read 32 keys at a time.
+    let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 } else { 0 };
+    let blocks = (32..=MAX_BLOCK).rev().step_by(if masked { 32 } else { 16 });
+    let candidates = blocks.filter(|&block| registers(block) <= TILE_REGISTERS).flat_map(|block| {
+        // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.
+        let queries_in_registers = pipelined && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
+        let depths = if pipelined { 2..=MAX_STAGES } else { 1..=1 };
+        let warps = if subtiled { 8 } else { 4 };
+        depths.rev().map(move |stages| Flash {
+            level: Level::Hopper { stages, queries_in_registers },
+            warps,
+            block,
+            ..base
+        })
+    });
+    first_that_fits(candidates, usize::MAX)
 }

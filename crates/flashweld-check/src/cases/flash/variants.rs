@@ -49,7 +49,7 @@ pub(super) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded,
 pub(super) const PACKED: Variant = Variant(BF16, [64, 64], [On, On], &[PackedQueries, PackedKeys, Causal, LogSumExp]);
 pub(super) const PAGED: Variant = Variant(BF16, [128, 128], [Off, On], &[PackedQueries, Paged(64), Causal, LogSumExp]);
 
-pub(super) const TABLE: [Variant; 36] = [
+pub(super) const TABLE: [Variant; 37] = [
     PLAIN,
     PLAIN_CAUSAL,
     PLAIN_F16,
@@ -60,6 +60,7 @@ pub(super) const TABLE: [Variant; 36] = [
     PACKED,
     PAGED,
     Variant(BF16, [256, 256], [On, On], &[Causal, LogSumExp]),
+    Variant(BF16, [128, 128], [On, Off], &[]),
     Variant(F16, [256, 256], [Off, Off], &[Causal, WindowBefore, SoftCap, Paged(16)]),
     Variant(BF16, [192, 128], [On, On], &[Causal, PackedQueries, PackedKeys]),
     Variant(BF16, [512, 512], [Off, On], &[LogSumExp]),

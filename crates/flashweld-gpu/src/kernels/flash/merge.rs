@@ -122,7 +122,8 @@ fn merge_records(#[comptime] variant: Variant, #[comptime] target: Target) {
             let record = first + split * comptime![variant.record()];
             blend.add(
                 read::<f32>(Role::Scratch, record + dim),
-                read::<f32>(Role::Scratch, record + variant.v_dim), read::<f32>(Role::Scratch, record + variant.v_dim + 1),
+                read::<f32>(Role::Scratch, record + variant.v_dim),
+                read::<f32>(Role::Scratch, record + variant.v_dim + 1),
                 target,
             );
         }

@@ -120,7 +120,6 @@ pub struct Flash {
     /// The value dimensions of a slice, a multiple of 16.
     pub slice: usize,
     pub pipelined: bool,
-    pub tweak: usize,
     pub target: Target,
 }
 

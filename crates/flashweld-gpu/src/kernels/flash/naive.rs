@@ -64,7 +64,12 @@ pub fn attend(#[comptime] config: Flash) {
             store_element(Role::Output, at, select(sum == 0.0, 0.0f32, total * factor), variant.dtype);
         }
         if unit() == 0 {
-            store_log_sum_exp(tile.query_row(Tensor::LogSumExp, row.query, row.head), &denominator, variant, config.target);
+            store_log_sum_exp(
+                tile.query_row(Tensor::LogSumExp, row.query, row.head),
+                &denominator,
+                variant,
+                config.target,
+            );
         }
     }
 }

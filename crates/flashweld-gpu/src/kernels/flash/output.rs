@@ -32,7 +32,12 @@ pub fn first_record(token: usize, head: usize, #[comptime] variant: Variant) -> 
 }
 
 #[cube]
-pub fn store_log_sum_exp(at: usize, denominator: &Denominator, #[comptime] variant: Variant, #[comptime] target: Target) {
+pub fn store_log_sum_exp(
+    at: usize,
+    denominator: &Denominator,
+    #[comptime] variant: Variant,
+    #[comptime] target: Target,
+) {
     if variant.log_sum_exp {
         let mut buffer = operand::<f32>(Role::LogSumExp);
         buffer[at] = denominator.logarithm(target);
@@ -75,7 +80,7 @@ pub fn store_tile(
             if writes_statistic {
                 let mut scratch = operand::<f32>(Role::Scratch);
                 scratch[record + variant.v_dim] = denominator.level;
-scratch[record + variant.v_dim + 1] = denominator.sum;
+                scratch[record + variant.v_dim + 1] = denominator.sum;
             }
         } else {
             let start = tile.query_row(Tensor::Output, row.query, row.head);
@@ -85,7 +90,12 @@ scratch[record + variant.v_dim + 1] = denominator.sum;
                 store_elements(Role::Output, start, tile, row.live, &values, variant.dtype, config);
             }
             if writes_statistic {
-                store_log_sum_exp(tile.query_row(Tensor::LogSumExp, row.query, row.head), &denominator, variant, config.target);
+                store_log_sum_exp(
+                    tile.query_row(Tensor::LogSumExp, row.query, row.head),
+                    &denominator,
+                    variant,
+                    config.target,
+                );
             }
         }
     }

@@ -144,7 +144,7 @@ impl Softmax {
             let own = max(largest[2 * row], largest[2 * row + 1]);
             let top = level_of(across_lanes::<f32>(own, 1usize, 4usize, Reduce::Max), config);
             let old = self.levels[row];
-            let rises = top > old + comptime![if config.tweak & 1 == 1 { 0.0 } else { HEADROOM / config.level_unit() }];
+            let rises = top > old + comptime![HEADROOM / config.level_unit()];
             self.levels[row] = select(rises, top, old);
             self.carried[row] = select(rises, weight(old, top, config), 1.0f32);
             self.sums[row] *= self.carried[row];

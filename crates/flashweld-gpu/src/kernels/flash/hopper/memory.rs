@@ -129,7 +129,7 @@ impl Memory {
 pub struct Pipe {
     start: u32,
     barriers: u32,
-    /// The stages that it has been through.
+    /// The stages that it has been through, modulo two rounds.
     count: Array<u32>,
     #[cube(comptime)]
     layout: Layout,
@@ -152,37 +152,42 @@ impl Pipe {
         }
     }
 
-    fn stage(&self) -> u32 {
-        self.count[0] % comptime![self.layout.stages as u32]
+    fn stage(&self, count: u32) -> u32 {
+        count - self.parity(count) * comptime![self.layout.stages as u32]
     }
 
-    /// The stages are a power of two, so the count may wrap.
-    fn parity(&self) -> u32 {
-        self.count[0] / comptime![self.layout.stages as u32] % 2
+    fn parity(&self, count: u32) -> u32 {
+        u32::cast_from(count >= comptime![self.layout.stages as u32])
+    }
+
+    fn following(&self) -> u32 {
+        select(self.count[0] == comptime![2 * self.layout.stages as u32 - 1], 0u32, self.count[0] + 1)
+    }
+
+    fn barrier(&self, count: u32) -> u32 {
+        self.barriers + self.stage(count) * BARRIER_PAIR_BYTES as u32
     }
 
     pub fn address(&self) -> u32 {
-        self.start + self.stage() * comptime![self.layout.stage_bytes() as u32]
+        self.start + self.stage(self.count[0]) * comptime![self.layout.stage_bytes() as u32]
     }
 
     /// The barrier that the stage's copies complete.
     pub fn full(&self) -> u32 {
-        self.barriers + self.stage() * BARRIER_PAIR_BYTES as u32
+        self.barrier(self.count[0])
     }
 
     pub fn await_full(&self) {
-        ptx::barrier_wait(self.full(), self.parity());
+        ptx::barrier_wait(self.full(), self.parity(self.count[0]));
     }
 
     /// Waits for the stage after this one.
-    pub fn await_following(&mut self) {
-        self.next();
-        self.await_full();
-        self.count[0] -= 1;
+    pub fn await_following(&self) {
+        ptx::barrier_wait(self.barrier(self.following()), self.parity(self.following()));
     }
 
     pub fn await_empty(&self) {
-        ptx::barrier_wait(self.full() + 8, self.parity() ^ 1);
+        ptx::barrier_wait(self.full() + 8, self.parity(self.count[0]) ^ 1);
     }
 
     /// Says that this warp has read the stage, and moves on.
@@ -192,6 +197,6 @@ impl Pipe {
     }
 
     pub fn next(&mut self) {
-        self.count[0] += 1;
+        self.count[0] = self.following();
     }
 }

@@ -1,4 +1,4 @@
-//! The main loop on Hopper: a persistent cube with one producer warp, and a consumer warpgroup for each 64 rows.
+//! The main loop on Hopper: a persistent cube with one producer warp, and one or two consumer warpgroups of 64 rows.
 //!
 //! The producer takes items from a counter, and copies Q, K and V with the tensor memory accelerator. A consumer
 //! multiplies with `wgmma`. With pipelining it starts the next block's first product together with this block's second,
@@ -34,6 +34,9 @@ pub const NAME: &str = "hopper_attention";
 pub const TENSOR_MAPS: usize = 3;
 pub const WARPGROUP: usize = 128;
 const WARPGROUP_ROWS: usize = 64;
+/// How two consumers and the producer share the register file. One consumer needs no such care.
+const CONSUMER_REGISTERS: usize = 232;
+const PRODUCER_REGISTERS: usize = 40;
 /// The first of the named barriers that pass the turn, and of those that each join one consumer's warps.
 const TURNS: u32 = 1;
 const CONSUMER_BARRIERS: u32 = 8;
@@ -44,7 +47,7 @@ impl Flash {
     }
 
     fn takes_turns(&self) -> bool {
-        self.pipelined && self.consumers() > 1 && self.tweak & 2 == 0
+        self.pipelined && self.consumers() > 1
     }
 
     fn score_registers(&self) -> Registers {
@@ -65,14 +68,14 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
     let consumers = comptime![config.consumers()];
     if group == consumers as u32 {
         if comptime![consumers > 1] {
-            warpgroup::shrink_registers(comptime![if consumers == 2 { 40usize } else { 32usize }]);
+            warpgroup::shrink_registers(PRODUCER_REGISTERS);
         }
         if unit() < comptime![consumers * WARPGROUP + 32] {
             producer::produce(&memory, config, stages);
         }
     } else {
         if comptime![consumers > 1] {
-            warpgroup::grow_registers(comptime![if consumers == 2 { 232usize } else { 160usize }]);
+            warpgroup::grow_registers(CONSUMER_REGISTERS);
         }
         warpgroup::declare(comptime![config.score_registers()]);
         warpgroup::declare(comptime![config.output_registers()]);
