@@ -11,13 +11,62 @@ use super::{
     format::{Floats, Format, Multiplier},
     pack::Rows,
     product::Grid,
+    schedule::FEW_ROWS,
 };
-use crate::simd::{LANES, Reduction, Simd};
+use crate::{
+    memory::LINE,
+    simd::{LANES, Reduction, Simd, prefetch},
+};
 
 /// The keys that share each load of a query.
 const KEYS: usize = 4;
 /// The values that share each load and store of an output.
 const VALUES: usize = 8;
+
+/// Rows that are fetched a cache line at a time between multiplications. All at once, they would stall those.
+struct Ahead<T, const N: usize> {
+    starts: [*const T; N],
+    /// It is 0 if there are no rows.
+    dim: usize,
+}
+
+impl<T, const N: usize> Ahead<T, N> {
+    #[inline(always)]
+    fn new(rows: &Rows<'_, T>, first: usize) -> Self {
+        let mut ahead = Self { starts: [rows.elements.as_ptr(); N], dim: 0 };
+        if let Some(starts) = rows.starts.get(first..first + N) {
+            ahead.dim = rows.dim;
+            for row in 0..N {
+                ahead.starts[row] = ahead.starts[row].wrapping_add(starts[row]);
+            }
+        }
+        ahead
+    }
+
+    /// Fetches a column of each row, if it is a whole number of lines from the first.
+    #[inline(always)]
+    fn fetch(&self, column: usize) {
+        if column < self.dim && column.is_multiple_of(LINE / size_of::<T>()) {
+            self.fetch_any(column);
+        }
+    }
+
+    /// Fetches the rest from a column on, with the last line of a row that starts inside one.
+    #[inline(always)]
+    fn finish(&self, first: usize) {
+        for strip in first / LANES..self.dim.div_ceil(LANES) {
+            self.fetch(strip * LANES);
+        }
+        self.fetch_any(self.dim.saturating_sub(1));
+    }
+
+    #[inline(always)]
+    fn fetch_any(&self, column: usize) {
+        for start in self.starts {
+            prefetch(start.wrapping_add(column));
+        }
+    }
+}
 
 /// Writes `scale` times the dot product of each query with each key of `strips`, which are 16 keys each.
 pub(super) fn scores<F: Format>(
@@ -28,50 +77,54 @@ pub(super) fn scores<F: Format>(
     scores: &mut Grid<'_>,
 ) {
     let together = (<F::Multiplier as Multiplier>::Simd::REGISTERS / 2 / KEYS).max(1);
-    for strip in strips {
-        let mut upcoming = upcoming;
-        for first in (0..queries.len()).step_by(together) {
-            let (count, rows) = ((queries.len() - first).min(together), [keys, upcoming]);
-            with_count!(count, score_strip::<F>(format, queries, rows, [first, strip], scale, scores));
-            upcoming.starts = &[];
-        }
+    let (mut upcoming, rows) = (upcoming, queries.len());
+    for first in (0..rows).step_by(together) {
+        let (count, strips) = ((rows - first).min(together), strips.clone());
+        with_count!(count, score_rows::<F>(format, queries, [keys, upcoming], (first, strips), scale, scores));
+        upcoming.starts = &[];
     }
 }
 
 #[inline(always)]
-fn score_strip<F: Format, const ROWS: usize>(
+fn score_rows<F: Format, const ROWS: usize>(
     format: F,
     queries: &Grid<'_>,
     [keys, upcoming]: [Rows<'_, F::Element>; 2],
-    [first_row, strip]: [usize; 2],
+    (first_row, strips): (usize, Range<usize>),
     scale: f32,
     scores: &mut Grid<'_>,
 ) {
-    let (multiplier, span) = (format.multiplier(), LANES * F::Multiplier::TERMS);
+    let multiplier = format.multiplier();
     multiplier.vectorize(
         #[inline(always)]
         move || {
-            let (simd, whole) = (multiplier.simd(), keys.dim / span);
-            let queries: [_; ROWS] =
-                std::array::from_fn(|row| &queries.run(first_row + row)[..keys.dim.div_ceil(span)]);
+            let (simd, span, keys, upcoming) = (multiplier.simd(), LANES * F::Multiplier::TERMS, keys, upcoming);
+            let (mut rows, whole) = ([&[][..]; ROWS], keys.dim / span);
+            for row in 0..ROWS {
+                rows[row] = &queries.run(first_row + row)[..keys.dim.div_ceil(span)];
+            }
             let mut trees = [[simd.splat(0.0); LANES]; ROWS];
-            for leaf in (0..LANES).step_by(KEYS) {
-                let rows = keys.repeating::<KEYS>(strip * LANES + leaf);
-                upcoming.prefetch(strip * LANES + leaf, KEYS);
-                let mut sums = [[simd.splat(0.0); KEYS]; ROWS];
-                for index in 0..whole {
-                    add_dots(format, queries, rows, index, span, &mut sums);
-                }
-                if whole * span < keys.dim {
-                    add_dots(format, queries, rows, whole, keys.dim % span, &mut sums);
+            for strip in strips {
+                for leaf in (0..LANES / KEYS).map(|index| index * KEYS) {
+                    let some_keys = keys.repeating::<KEYS>(strip * LANES + leaf);
+                    let ahead = Ahead::<_, KEYS>::new(&upcoming, strip * LANES + leaf);
+                    let mut sums = [[simd.splat(0.0); KEYS]; ROWS];
+                    for index in 0..whole {
+                        ahead.fetch(index * span);
+                        add_dots(format, rows, some_keys, index, span, &mut sums);
+                    }
+                    ahead.finish(whole * span);
+                    if whole * span < keys.dim {
+                        add_dots(format, rows, some_keys, whole, keys.dim % span, &mut sums);
+                    }
+                    for row in 0..ROWS {
+                        trees[row][leaf..][..KEYS].copy_from_slice(&sums[row]);
+                    }
                 }
                 for row in 0..ROWS {
-                    trees[row][leaf..][..KEYS].copy_from_slice(&sums[row]);
+                    let dots = simd.reduce_each(Reduction::Sum, trees[row]);
+                    scores.run_mut(first_row + row)[strip] = simd.lanes(simd.mul(dots, simd.splat(scale)));
                 }
-            }
-            for row in 0..ROWS {
-                let dots = simd.reduce_each(Reduction::Sum, trees[row]);
-                scores.run_mut(first_row + row)[strip] = simd.lanes(simd.mul(dots, simd.splat(scale)));
             }
         },
     );
@@ -101,36 +154,37 @@ fn add_dots<F: Format, const ROWS: usize>(
 pub(super) fn outputs<F: Format>(
     format: F,
     probabilities: &Grid<'_>,
-    rows: [Rows<'_, F::Element>; 2],
+    [values, upcoming]: [Rows<'_, F::Element>; 2],
     (depth, corrections): (Range<usize>, &[f32]),
     outputs: &mut Grid<'_>,
 ) {
-    let (multiplier, terms) = (format.multiplier(), F::Multiplier::TERMS);
+    let multiplier = format.multiplier();
     multiplier.vectorize(
         #[inline(always)]
         move || {
-            let simd = multiplier.simd();
+            let (simd, terms, values, upcoming) = (multiplier.simd(), F::Multiplier::TERMS, values, upcoming);
+            let (rows, whole) = (outputs.len(), values.dim / LANES);
+            let mut outputs = outputs.part(0..rows);
             for (output, &correction) in outputs.runs_mut().zip(corrections) {
                 for vector in output {
                     *vector = simd.lanes(simd.mul(simd.load(vector), simd.splat(correction)));
                 }
             }
+            let (mut weights, words) = ([[0.0; VALUES]; FEW_ROWS], VALUES / terms);
             // Rounded out, the words stay within a vector, where the probabilities of hidden keys are 0.
-            for word in (depth.start - depth.start % (VALUES / terms)..depth.end).step_by(VALUES / terms) {
-                let values = rows[0].repeating::<VALUES>(word * terms);
-                rows[1].prefetch(word * terms, VALUES);
-                for strip in 0..rows[0].dim / LANES {
-                    add_values(format, probabilities, values, [word, strip], LANES, outputs);
+            for step in depth.start / words..depth.end.div_ceil(words) {
+                let some_values = values.repeating::<VALUES>(step * VALUES);
+                let ahead = Ahead::<_, VALUES>::new(&upcoming, step * VALUES);
+                for (row, weights) in weights[..rows].iter_mut().enumerate() {
+                    weights[..words].copy_from_slice(&probabilities.run(row).as_flattened()[step * words..][..words]);
                 }
-                if !rows[0].dim.is_multiple_of(LANES) {
-                    add_values(
-                        format,
-                        probabilities,
-                        values,
-                        [word, rows[0].dim / LANES],
-                        rows[0].dim % LANES,
-                        outputs,
-                    );
+                for strip in 0..whole {
+                    ahead.fetch(strip * LANES);
+                    add_values(format, &weights[..rows], some_values, strip, LANES, &mut outputs);
+                }
+                ahead.finish(whole * LANES);
+                if whole * LANES < values.dim {
+                    add_values(format, &weights[..rows], some_values, whole, values.dim % LANES, &mut outputs);
                 }
             }
         },
@@ -141,9 +195,9 @@ pub(super) fn outputs<F: Format>(
 #[inline(always)]
 fn add_values<F: Format>(
     format: F,
-    probabilities: &Grid<'_>,
+    weights: &[[f32; VALUES]],
     values: [&[F::Element]; VALUES],
-    [first_word, strip]: [usize; 2],
+    strip: usize,
     elements: usize,
     outputs: &mut Grid<'_>,
 ) {
@@ -154,11 +208,12 @@ fn add_values<F: Format>(
         let [first, last] = [values[word * terms], values[(word + 1) * terms - 1]];
         words[word] = format.across([&first[strip * LANES..][..elements], &last[strip * LANES..][..elements]]);
     }
-    for (output, weights) in outputs.runs_mut().zip(probabilities.runs()) {
-        let (weights, mut sum) = (&weights.as_flattened()[first_word..][..VALUES / terms], simd.splat(0.0));
+    for (row, weights) in weights.iter().enumerate() {
+        let output = &mut outputs.vectors[row * outputs.stride + strip];
+        let mut sum = simd.splat(0.0);
         for word in 0..VALUES / terms {
             sum = multiplier.multiply_add(simd.splat(weights[word]), words[word], sum);
         }
-        output[strip] = simd.lanes(simd.add(simd.load(&output[strip]), sum));
+        *output = simd.lanes(simd.add(simd.load(output), sum));
     }
 }

@@ -119,7 +119,7 @@ impl<F: Format> Planned<F> {
         simd.vectorize(
             #[inline(always)]
             || {
-                for (index, row) in tile.rows(0).enumerate() {
+                for (index, row) in tile.rows(0..tile.len()).enumerate() {
                     let (denominator, values) = worker.result(index);
                     if splits == 1 {
                         // SAFETY: no other item has this row.
@@ -144,7 +144,7 @@ impl<F: Format> Planned<F> {
     unsafe fn join_splits(&self, tensors: &Tensors<'_, F::Element>, tile: &Tile, kept: &[Vector]) {
         let (simd, splits) = (self.format.multiplier().simd(), self.blocking.splits);
         let mut parts = [(Denominator::ZERO, &[][..]); MAX_SPLITS];
-        for row in tile.rows(0) {
+        for row in tile.rows(0..tile.len()) {
             let kept = &kept[tensors.row_number(&tile.sequence, row) * splits * self.split_len()..];
             for (part, kept) in parts[..splits].iter_mut().zip(kept.chunks_exact(self.split_len())) {
                 let [maximum, sum, ..] = kept[kept.len() - 1];
@@ -185,10 +185,11 @@ impl<F: Format> Routine for Planned<F> {
         let [kept_len, worker_len, table_len] = self.workspace();
         // SAFETY: nothing else uses this part of the workspace.
         let table = bytemuck::cast_slice_mut(unsafe { scratch.part_mut(kept_len + workers * worker_len, table_len) });
-        let tiles = Tiles::new(&tensors, tile_rows, &mut table[..Tiles::<F::Element>::table_len(descriptor)]);
+        let tiles = Tiles::new(&tensors, blocking, &mut table[..Tiles::<F::Element>::table_len(descriptor)]);
         let (items, next_item) = (tiles.len() * splits, AtomicUsize::new(0));
         let row_bytes = (descriptor.qk_dim + descriptor.v_dim) * size_of::<F::Element>();
-        let bytes = tiles.len().saturating_mul((tile_rows + descriptor.most_keys()) * row_bytes);
+        let rows = descriptor.total_queries() * descriptor.heads;
+        let bytes = (rows + rows.div_ceil(tile_rows) * descriptor.most_keys()).saturating_mul(row_bytes);
         pool.split(workers, bytes / workers, |seats| {
             for seat in seats {
                 // SAFETY: only this thread has this seat.

@@ -24,11 +24,6 @@ impl Grid<'_> {
     }
 
     #[inline(always)]
-    pub fn runs(&self) -> impl Iterator<Item = &[Vector]> {
-        self.vectors.chunks_exact(self.stride)
-    }
-
-    #[inline(always)]
     pub fn runs_mut(&mut self) -> impl Iterator<Item = &mut [Vector]> {
         self.vectors.chunks_exact_mut(self.stride)
     }

@@ -17,8 +17,13 @@ use crate::simd::LANES;
 /// The rows whose scores exist at once: whole register tiles, and whole vectors of maxima.
 pub(super) const SUBTILE_ROWS: usize = 48;
 /// Up to this many rows, keys and values are read where they lie.
-const FEW_ROWS: usize = 16;
-pub(super) const MAX_BLOCK_KEYS: usize = 256;
+pub(super) const FEW_ROWS: usize = 12;
+/// Few rows take their keys in blocks of this many, which stay in cache for all the KV heads of a tile.
+pub(super) const FEW_ROWS_BLOCK_KEYS: usize = 64;
+/// Memory is fastest in runs this long, so few rows take several KV heads if a token's heads lie side by side.
+const RUN_BYTES: usize = 2 << 10;
+const MAX_TILE_HEADS: usize = 16;
+pub(super) const MAX_BLOCK_KEYS: usize = 2 * BLOCK_WORDS;
 /// Keys are split until there are this many items.
 pub(super) const MAX_SPLITS: usize = 64;
 /// The words of a row of probabilities. Four strips of that many values fit the first-level cache.
@@ -33,7 +38,10 @@ const MIN_SPLIT_KEYS: usize = 512;
 /// The sizes that a plan works in.
 #[derive(Clone, Copy)]
 pub(super) struct Blocking {
+    /// The most rows that a tile has of one KV head.
     pub tile_rows: usize,
+    /// The KV heads of a tile with few rows.
+    tile_heads: usize,
     pub block_keys: usize,
     pub splits: usize,
     /// The threads that can be kept busy.
@@ -44,7 +52,7 @@ impl Blocking {
     /// For a multiplier whose words hold `terms` elements.
     pub fn new(descriptor: &Attention, terms: usize, threads: usize) -> Self {
         let Attention { batch, kv_heads, qk_dim, v_dim, .. } = *descriptor;
-        let [queries, ..] = descriptor.extents();
+        let ([queries, ..], [_, key_strides, ..]) = (descriptor.extents(), descriptor.tensor_strides());
         let rows = queries.tokens * descriptor.group();
         // Packed sequences have at least as many tiles as one sequence of all their queries, and most have one each.
         let tiles = |tile_rows: usize| (queries.batch * rows.div_ceil(tile_rows)).max(batch) * kv_heads;
@@ -52,30 +60,51 @@ impl Blocking {
             Algorithm::Flash => (MAX_SPLITS / tiles(SUBTILE_ROWS)).min(descriptor.most_keys() / MIN_SPLIT_KEYS).max(1),
             Algorithm::Naive | Algorithm::Tiled => 1,
         };
+        let fill_threads = |tiles: usize| tiles * splits > (threads - 1) * ITEMS_PER_THREAD;
         let fitting = (TILE_BYTES / (SUBTILE_ROWS * (qk_dim / terms + v_dim) * size_of::<f32>())).clamp(2, 16);
-        let fills_threads = |count: &usize| tiles(count * SUBTILE_ROWS) * splits > (threads - 1) * ITEMS_PER_THREAD;
         let subtiles = match descriptor.subtiling {
             Switch::Off => 1,
             Switch::On => fitting,
-            Switch::Auto => (2..=fitting).rfind(fills_threads).unwrap_or(1),
+            Switch::Auto => (2..=fitting).rfind(|count| fill_threads(tiles(count * SUBTILE_ROWS))).unwrap_or(1),
         };
         let tile_rows = rows.div_ceil(rows.div_ceil(subtiles * SUBTILE_ROWS)).next_multiple_of(SUBTILE_ROWS).min(rows);
+        let adjacent =
+            if key_strides.head < key_strides.token { RUN_BYTES / (qk_dim * descriptor.dtype.bytes()) } else { 1 };
+        let tile_heads = (2..=adjacent.min(MAX_TILE_HEADS))
+            .rfind(|&heads| kv_heads.is_multiple_of(heads) && fill_threads(batch * kv_heads / heads))
+            .unwrap_or(1);
         let block_keys = (BLOCK_WORDS * terms).min(descriptor.most_keys().next_multiple_of(LANES * terms));
-        Self { tile_rows, block_keys, splits, workers: threads.min(tiles(tile_rows) * splits) }
+        Self { tile_rows, tile_heads, block_keys, splits, workers: threads.min(tiles(tile_rows) * splits) }
+    }
+
+    /// The most rows of a tile, over all its KV heads.
+    pub fn most_rows(&self) -> usize {
+        self.tile_rows.max(self.tile_heads * self.tile_rows.min(FEW_ROWS))
+    }
+
+    /// For a sequence with this many rows to a KV head: the KV heads of a tile, and the tiles that their rows make.
+    fn cut(&self, rows: usize) -> [usize; 2] {
+        [if rows <= FEW_ROWS { self.tile_heads } else { 1 }, rows.div_ceil(self.tile_rows)]
+    }
+
+    /// The tiles of a sequence.
+    fn tiles(&self, descriptor: &Attention, queries: usize) -> usize {
+        let [heads, tiles] = self.cut(queries * descriptor.group());
+        descriptor.kv_heads / heads * tiles
     }
 }
 
-/// Some rows of one KV head of one sequence.
+/// The same rows of some KV heads of one sequence, numbered head by head.
 pub(super) struct Tile {
     pub sequence: Sequence,
-    pub kv_head: usize,
+    pub kv_heads: Range<usize>,
     rows: Range<usize>,
     group: usize,
 }
 
 impl Tile {
     pub fn len(&self) -> usize {
-        self.rows.len()
+        self.kv_heads.len() * self.rows.len()
     }
 
     /// Whether its keys and values are not worth packing. It asks the sequence, so that no bit depends on the tiles.
@@ -83,30 +112,39 @@ impl Tile {
         self.sequence.queries * self.group <= FEW_ROWS
     }
 
-    /// The rows from the tile's row `first` on.
+    /// The rows of each subtile of the tile's KV head `index`.
+    pub fn subtiles(&self, index: usize) -> impl Iterator<Item = Range<usize>> {
+        let (start, end) = (index * self.rows.len(), (index + 1) * self.rows.len());
+        (start..end).step_by(SUBTILE_ROWS).map(move |first| first..end.min(first + SUBTILE_ROWS))
+    }
+
+    /// What some of the tile's rows are.
     #[inline(always)]
-    pub fn rows(&self, first: usize) -> impl Iterator<Item = Row> {
-        let (first, heads) = (self.rows.start + first, self.kv_head * self.group..(self.kv_head + 1) * self.group);
-        let mut next = Row { query: first / self.group, head: heads.start + first % self.group };
-        (first..self.rows.end).map(move |_| {
-            let row = next;
-            next.head += 1;
-            if next.head == heads.end {
-                next = Row { query: row.query + 1, head: heads.start };
-            }
+    pub fn rows(&self, rows: Range<usize>) -> impl Iterator<Item = Row> {
+        let (mut kv_head, mut at) = (self.kv_heads.start + rows.start / self.rows.len(), self.place(rows.start));
+        rows.map(move |_| {
+            let row = Row { query: at / self.group, head: kv_head * self.group + at % self.group };
+            (kv_head, at) = if at + 1 == self.rows.end { (kv_head + 1, self.rows.start) } else { (kv_head, at + 1) };
             row
         })
     }
 
-    /// The queries of some of the tile's rows.
+    /// The queries of some of the tile's rows, which have one KV head.
     #[inline(always)]
     pub fn queries(&self, rows: Range<usize>) -> Range<usize> {
-        (self.rows.start + rows.start) / self.group..(self.rows.start + rows.end).div_ceil(self.group)
+        let first = self.place(rows.start);
+        first / self.group..(first + rows.len()).div_ceil(self.group)
+    }
+
+    /// The place of one of the tile's rows among all those of its KV head.
+    #[inline(always)]
+    fn place(&self, row: usize) -> usize {
+        self.rows.start + row % self.rows.len()
     }
 
     /// What the tile sees of one of `splits` equal parts of its sequence's keys. It starts at a multiple of 32.
     pub fn keys(&self, split: usize, splits: usize) -> Range<usize> {
-        let [all, seen] = [0..self.sequence.queries, self.queries(0..self.len())].map(|queries| {
+        let [all, seen] = [0..self.sequence.queries, self.queries(0..self.rows.len())].map(|queries| {
             let keys = self.sequence.seen_by(queries);
             keys.start - keys.start % (2 * LANES)..keys.end
         });
@@ -119,8 +157,8 @@ impl Tile {
 /// to the first, so that causal work ends with its smallest items.
 pub(super) struct Tiles<'a, T> {
     tensors: &'a Tensors<'a, T>,
-    tile_rows: usize,
-    /// For each sequence of packed queries, the tiles that a KV head has up to its end.
+    blocking: Blocking,
+    /// For each sequence of packed queries, the tiles up to its end.
     ends: &'a [u32],
 }
 
@@ -131,42 +169,44 @@ impl<'a, T: Stored> Tiles<'a, T> {
     }
 
     /// A packed sequence that starts inside an earlier one gets no tiles, so no two tiles have the same row.
-    pub fn new(tensors: &'a Tensors<'a, T>, tile_rows: usize, table: &'a mut [u32]) -> Self {
+    pub fn new(tensors: &'a Tensors<'a, T>, blocking: Blocking, table: &'a mut [u32]) -> Self {
         let (descriptor, mut tiles, mut taken) = (tensors.descriptor, 0, 0);
         for (sequence, end) in table.iter_mut().enumerate() {
             let queries = packed_range(tensors.query_offsets, sequence, descriptor.total_queries());
             if queries.start >= taken && !queries.is_empty() {
-                (tiles, taken) = (tiles + (queries.len() * descriptor.group()).div_ceil(tile_rows), queries.end);
+                (tiles, taken) = (tiles + blocking.tiles(descriptor, queries.len()), queries.end);
             }
             *end = tiles as u32;
         }
-        Self { tensors, tile_rows, ends: table }
+        Self { tensors, blocking, ends: table }
     }
 
     pub fn len(&self) -> usize {
-        let descriptor = self.tensors.descriptor;
-        self.before(descriptor.batch) * descriptor.kv_heads
+        self.before(self.tensors.descriptor.batch)
     }
 
-    /// The tiles that a KV head has in the sequences before this one.
+    /// The tiles of the sequences before this one.
     fn before(&self, sequence: usize) -> usize {
-        let descriptor = self.tensors.descriptor;
-        match descriptor.queries {
-            Queries::Each(queries) => sequence * (queries * descriptor.group()).div_ceil(self.tile_rows),
+        match self.tensors.descriptor.queries {
+            Queries::Each(queries) => sequence * self.blocking.tiles(self.tensors.descriptor, queries),
             Queries::Packed(_) => self.ends[..sequence].last().map_or(0, |&end| end as usize),
         }
     }
 
     pub fn get(&self, index: usize) -> Tile {
-        let descriptor = self.tensors.descriptor;
-        let (kv_heads, group) = (descriptor.kv_heads, descriptor.group());
-        let sequence = self.tensors.sequence(match descriptor.queries {
-            Queries::Each(_) => index / (self.before(1) * kv_heads),
-            Queries::Packed(_) => self.ends.partition_point(|&end| end as usize * kv_heads <= index),
+        let (group, tile_rows) = (self.tensors.descriptor.group(), self.blocking.tile_rows);
+        let sequence = self.tensors.sequence(match self.tensors.descriptor.queries {
+            Queries::Each(_) => index / self.before(1),
+            Queries::Packed(_) => self.ends.partition_point(|&end| end as usize <= index),
         });
-        let (index, rows) = (index - self.before(sequence.index) * kv_heads, sequence.queries * group);
-        let tiles = rows.div_ceil(self.tile_rows);
-        let first = (tiles - 1 - index % tiles) * self.tile_rows;
-        Tile { sequence, kv_head: index / tiles, rows: first..rows.min(first + self.tile_rows), group }
+        let (index, rows) = (index - self.before(sequence.index), sequence.queries * group);
+        let [heads, tiles] = self.blocking.cut(rows);
+        let (first_head, first_row) = (index / tiles * heads, (tiles - 1 - index % tiles) * tile_rows);
+        Tile {
+            sequence,
+            kv_heads: first_head..first_head + heads,
+            rows: first_row..rows.min(first_row + tile_rows),
+            group,
+        }
     }
 }

@@ -10,6 +10,7 @@ use flashweld_core::{
 use super::{
     super::operands::{Target, Views},
     format::Stored,
+    pack::Rows,
     softmax::{Denominator, Part, join},
 };
 use crate::simd::Simd;
@@ -17,13 +18,13 @@ use crate::simd::Simd;
 /// The operands of a run.
 pub(super) struct Tensors<'a, T> {
     pub descriptor: &'a Attention,
-    pub keys: &'a [T],
-    pub values: &'a [T],
     pub mask: &'a [u8],
     pub bias: &'a [T],
     pub slopes: &'a [f32],
     pub query_offsets: &'a [u32],
     queries: &'a [T],
+    keys: &'a [T],
+    values: &'a [T],
     sinks: &'a [f32],
     key_offsets: &'a [u32],
     key_lengths: &'a [u32],
@@ -150,8 +151,18 @@ impl<'a, T: Stored> Tensors<'a, T> {
         sequence.start_of(row, Strides { batch: sequence.queries * heads, token: heads, head: 1 })
     }
 
-    /// Writes where each of `keys` starts in the keys, and where its value starts in the values.
-    pub fn locate(&self, sequence: &Sequence, kv_head: usize, keys: Range<usize>, mut starts: [&mut [usize]; 2]) {
+    /// One head's keys, of those that [`Tensors::locate`] found.
+    pub fn keys<'s>(&'s self, kv_head: usize, starts: &'s [usize]) -> Rows<'s, T> {
+        Rows { elements: &self.keys[kv_head * self.strides[1].head..], starts, dim: self.descriptor.qk_dim }
+    }
+
+    /// One head's values, likewise.
+    pub fn values<'s>(&'s self, kv_head: usize, starts: &'s [usize]) -> Rows<'s, T> {
+        Rows { elements: &self.values[kv_head * self.strides[2].head..], starts, dim: self.descriptor.v_dim }
+    }
+
+    /// Writes where the first head of each of `keys` starts in the keys, and in the values.
+    pub fn locate(&self, sequence: &Sequence, keys: Range<usize>, mut starts: [&mut [usize]; 2]) {
         let mut done = 0;
         while done < keys.len() {
             let (key, left) = (keys.start + done, keys.len() - done);
@@ -164,8 +175,9 @@ impl<'a, T: Stored> Tensors<'a, T> {
                 }
             };
             for (starts, &strides) in starts.iter_mut().zip(&self.strides[1..]) {
-                for (start, token) in starts[done..][..count].iter_mut().zip(token..) {
-                    *start = start_of([batch, token, kv_head], strides);
+                let mut next = start_of([batch, token, 0], strides);
+                for start in &mut starts[done..][..count] {
+                    (*start, next) = (next, next.wrapping_add(strides.token));
                 }
             }
             done += count;

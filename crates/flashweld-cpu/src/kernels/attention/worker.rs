@@ -13,7 +13,7 @@ use super::{
     format::{Format, Multiplier},
     pack::{self, Rows},
     product::{Grid, Product, Update},
-    schedule::{Blocking, MAX_BLOCK_KEYS, SUBTILE_ROWS, Tile},
+    schedule::{Blocking, FEW_ROWS_BLOCK_KEYS, MAX_BLOCK_KEYS, SUBTILE_ROWS, Tile},
     scores,
     softmax::{self, Denominator, NO_MAXIMUM, Part},
     tensors::Tensors,
@@ -32,8 +32,8 @@ pub(super) struct Worker<'a, F: Format> {
     outputs: Grid<'a>,
     /// The sum of each row's exponentials, by lane.
     sums: &'a mut [Vector],
-    /// A lane for each row.
-    maxima: &'a mut [Vector],
+    /// One for each row, and then a spare vector.
+    maxima: &'a mut [f32],
     /// A lane for each row of a subtile.
     corrections: [Vector; SUBTILE_ROWS / LANES],
 }
@@ -41,7 +41,7 @@ pub(super) struct Worker<'a, F: Format> {
 /// Some rows of a tile, against a block.
 struct Subtile<'a, T> {
     tile: &'a Tile,
-    /// The block's keys and values, and the next block's keys, if they are read where they lie.
+    /// The block's keys and values, and the keys that are read next, if they are read where they lie.
     unpacked: Option<[Rows<'a, T>; 3]>,
     rows: Range<usize>,
     block: Range<usize>,
@@ -53,17 +53,17 @@ struct Subtile<'a, T> {
 
 /// The runs and the stride of each buffer of a [`Worker`], in the order of its fields.
 fn buffers(descriptor: &Attention, blocking: Blocking, terms: usize) -> [[usize; 2]; 7] {
-    let Blocking { tile_rows, block_keys, .. } = blocking;
+    let (rows, Blocking { tile_rows, block_keys, .. }) = (blocking.most_rows(), blocking);
     let (query, value) = (descriptor.qk_dim.div_ceil(LANES * terms), descriptor.v_dim.div_ceil(LANES));
     // Strips are an odd number of cache lines apart, so that they fall in different sets.
     [
-        [tile_rows, query],
+        [rows, query],
         [block_keys / LANES, query * LANES + 1],
         [value, block_keys / terms + 1],
         [tile_rows.min(SUBTILE_ROWS), block_keys / LANES],
-        [tile_rows, value],
-        [tile_rows, 1],
-        [tile_rows.div_ceil(LANES), 1],
+        [rows, value],
+        [rows, 1],
+        [rows.div_ceil(LANES) + 1, 1],
     ]
 }
 
@@ -96,7 +96,7 @@ impl<'a, F: Format> Worker<'a, F> {
             scores,
             outputs,
             sums: sums.vectors,
-            maxima: maxima.vectors,
+            maxima: maxima.vectors.as_flattened_mut(),
             corrections: [[1.0; LANES]; _],
         }
     }
@@ -133,7 +133,7 @@ impl<'a, F: Format> Worker<'a, F> {
         let tensors = self.tensors;
         let exchange = |scores: &mut Grid<'_>, subtile: &Subtile<'_, F::Element>| {
             let Subtile { rows, block, columns, .. } = subtile;
-            for (index, row) in tile.rows(rows.start).take(rows.len()).enumerate() {
+            for (index, row) in tile.rows(rows.clone()).enumerate() {
                 let row_start = tensors.row_number(&tile.sequence, row) * Self::matrix_stride(tensors.descriptor);
                 let start = row_start + (block.start - keys.start) / LANES + columns.start;
                 // SAFETY: the caller has the row to itself.
@@ -163,8 +163,7 @@ impl<'a, F: Format> Worker<'a, F> {
     #[inline(always)]
     pub fn result(&self, row: usize) -> Part<'_, f32> {
         let simd = self.format.multiplier().simd();
-        let denominator =
-            Denominator { maximum: self.maxima.as_flattened()[row], sum: simd.sum(simd.load(&self.sums[row])) };
+        let denominator = Denominator { maximum: self.maxima[row], sum: simd.sum(simd.load(&self.sums[row])) };
         (denominator, self.outputs.run(row).as_flattened())
     }
 
@@ -172,12 +171,12 @@ impl<'a, F: Format> Worker<'a, F> {
         self.format.multiplier().vectorize(
             #[inline(always)]
             || {
-                for (index, row) in tile.rows(0).enumerate() {
+                for (index, row) in tile.rows(0..tile.len()).enumerate() {
                     pack::query(self.format, self.tensors.query(&tile.sequence, row), self.queries.run_mut(index));
                 }
                 self.outputs.part(0..tile.len()).vectors.fill([0.0; LANES]);
                 self.sums[..tile.len()].fill([0.0; LANES]);
-                self.maxima.fill([NO_MAXIMUM; LANES]);
+                self.maxima.fill(NO_MAXIMUM);
             },
         );
     }
@@ -190,33 +189,38 @@ impl<'a, F: Format> Worker<'a, F> {
         [packs_keys, packs_values]: [bool; 2],
         step: impl Fn(&mut Self, &Subtile<'_, F::Element>),
     ) {
-        let (tensors, span) = (self.tensors, LANES * Self::TERMS);
+        let (tensors, span, is_direct) = (self.tensors, LANES * Self::TERMS, tile.has_few_rows());
+        let block_keys = if is_direct { self.block_keys.min(FEW_ROWS_BLOCK_KEYS) } else { self.block_keys };
         let [mut key_starts, mut value_starts] = [[0; 2 * MAX_BLOCK_KEYS]; 2];
         let mut block = keys.start..keys.start;
         while block.end < keys.end {
-            let first_key = block.end;
-            block = first_key..keys.end.min((first_key + 1).next_multiple_of(self.block_keys));
-            let located = first_key..keys.end.min(block.end + self.block_keys);
-            tensors.locate(&tile.sequence, tile.kv_head, located.clone(), [&mut key_starts, &mut value_starts]);
+            block = block.end..keys.end.min((block.end + 1).next_multiple_of(block_keys));
+            let located = block.start..keys.end.min(block.end + block_keys);
+            tensors.locate(&tile.sequence, located.clone(), [&mut key_starts, &mut value_starts]);
             let (key_starts, next_starts) = key_starts[..located.len()].split_at(block.len());
-            let key_rows = Rows { elements: tensors.keys, starts: key_starts, dim: tensors.descriptor.qk_dim };
-            let value_rows =
-                Rows { elements: tensors.values, starts: &value_starts[..block.len()], dim: tensors.descriptor.v_dim };
-            let next_rows = Rows { starts: next_starts, ..key_rows };
-            let unpacked = tile.has_few_rows().then_some([key_rows, value_rows, next_rows]);
-            if packs_keys && unpacked.is_none() {
-                pack::keys(self.format, [key_rows, value_rows], &mut self.keys);
-            }
-            if packs_values && unpacked.is_none() {
-                pack::values(self.format, [value_rows, next_rows], &mut self.values);
-            }
-            for first_row in (0..tile.len()).step_by(SUBTILE_ROWS) {
-                let rows = first_row..tile.len().min(first_row + SUBTILE_ROWS);
-                let seen = tile.sequence.seen_by(tile.queries(rows.clone()));
-                let seen = seen.start.saturating_sub(first_key)..seen.end.min(block.end).saturating_sub(first_key);
-                if !seen.is_empty() {
-                    let columns = seen.start / span * Self::TERMS..seen.end.div_ceil(span) * Self::TERMS;
-                    step(self, &Subtile { tile, unpacked, rows, block: block.clone(), seen, columns });
+            for (index, kv_head) in tile.kv_heads.clone().enumerate() {
+                let key_rows = tensors.keys(kv_head, key_starts);
+                let value_rows = tensors.values(kv_head, &value_starts[..block.len()]);
+                let next_rows = if kv_head + 1 < tile.kv_heads.end {
+                    tensors.keys(kv_head + 1, key_starts)
+                } else {
+                    tensors.keys(tile.kv_heads.start, next_starts)
+                };
+                if packs_keys && !is_direct {
+                    pack::keys(self.format, [key_rows, value_rows], &mut self.keys);
+                }
+                if packs_values && !is_direct {
+                    pack::values(self.format, [value_rows, next_rows], &mut self.values);
+                }
+                let unpacked = is_direct.then_some([key_rows, value_rows, next_rows]);
+                for rows in tile.subtiles(index) {
+                    let seen = tile.sequence.seen_by(tile.queries(rows.clone()));
+                    let seen =
+                        seen.start.saturating_sub(block.start)..seen.end.min(block.end).saturating_sub(block.start);
+                    if !seen.is_empty() {
+                        let columns = seen.start / span * Self::TERMS..seen.end.div_ceil(span) * Self::TERMS;
+                        step(self, &Subtile { tile, unpacked, rows, block: block.clone(), seen, columns });
+                    }
                 }
             }
         }
@@ -248,7 +252,7 @@ impl<'a, F: Format> Worker<'a, F> {
             multiplier.vectorize(
                 #[inline(always)]
                 || {
-                    for (index, row) in tile.rows(rows.start).take(rows.len()).enumerate() {
+                    for (index, row) in tile.rows(rows.clone()).enumerate() {
                         let (row, scores) = ((&tile.sequence, row), &mut self.scores.run_mut(index)[columns.clone()]);
                         scores::finish(multiplier.simd(), self.tensors, row, keys.start..block.end, scores);
                     }
@@ -258,7 +262,7 @@ impl<'a, F: Format> Worker<'a, F> {
     }
 
     fn raise_maxima(&mut self, Subtile { rows, columns, .. }: &Subtile<'_, F::Element>) {
-        let (simd, maxima) = (self.format.multiplier().simd(), &mut self.maxima[rows.start / LANES..]);
+        let (simd, maxima) = (self.format.multiplier().simd(), self.maxima[rows.start..].as_chunks_mut().0);
         simd.vectorize(
             #[inline(always)]
             || softmax::raise_maxima(simd, &self.scores, rows.len(), columns.clone(), maxima, &mut self.corrections),
@@ -268,7 +272,7 @@ impl<'a, F: Format> Worker<'a, F> {
     /// Corrects a subtile's sums and outputs, and adds what its scores give.
     fn accumulate(&mut self, Subtile { unpacked, rows, seen, columns, .. }: &Subtile<'_, F::Element>) {
         let (multiplier, corrections) = (self.format.multiplier(), self.corrections.as_flattened());
-        let (maxima, sums) = (&self.maxima.as_flattened()[rows.clone()], &mut self.sums[rows.clone()]);
+        let (maxima, sums) = (&self.maxima[rows.clone()], &mut self.sums[rows.clone()]);
         multiplier.vectorize(
             #[inline(always)]
             || {
