@@ -23,16 +23,6 @@ pub(super) trait Stored: Element + Send + Sync {
     fn load<S: Simd>(simd: S, elements: &[Self]) -> S::Floats {
         Self::widen(simd, padded(elements, Self::zeroed()))
     }
-
-    /// Rounds as many lanes as `target` has room for.
-    #[inline(always)]
-    fn store(lanes: Vector, target: &mut [Self]) {
-        let elements = Self::narrow(lanes);
-        match target.first_chunk_mut() {
-            Some(whole) => *whole = elements,
-            None => target.copy_from_slice(&elements[..target.len()]),
-        }
-    }
 }
 
 impl Stored for f32 {

@@ -2,6 +2,7 @@
 
 use std::{array, ops::Range};
 
+use bytemuck::{Pod, cast};
 use flashweld_core::attention::{Mask, MaskKind};
 
 use super::{
@@ -9,7 +10,7 @@ use super::{
     format::Stored,
     tensors::{Row, Sequence, Tensors},
 };
-use crate::simd::{LANES, Simd, padded};
+use crate::simd::{LANES, Simd, padded, prefetch};
 
 /// Whether scores need more than their window.
 pub(super) fn are_modified<T>(tensors: &Tensors<'_, T>) -> bool {
@@ -35,7 +36,7 @@ pub(super) fn finish<S: Simd, T: Stored>(
     if descriptor.alibi {
         let (slope, ramp) = (simd.splat(-tensors.slopes[row.head]), array::from_fn::<_, LANES, _>(|lane| lane as i32));
         let first = (first_key as isize - sequence.own_key(row.query)) as i32;
-        let mut offsets = simd.add_ints(bytemuck::cast(ramp), simd.splat_int(first));
+        let mut offsets = simd.add_ints(cast(ramp), simd.splat_int(first));
         for scores in &mut *scores {
             let offset = simd.to_floats(offsets);
             let distance = simd.max(offset, simd.sub(simd.splat(0.0), offset));
@@ -51,10 +52,11 @@ pub(super) fn finish<S: Simd, T: Stored>(
         match kind {
             MaskKind::Boolean => {
                 for (index, scores) in scores.iter_mut().enumerate() {
-                    let seen = gather(&tensors.mask[start..], stride, index * LANES..keys);
-                    for lane in 0..LANES {
-                        scores[lane] = if seen[lane] == 0 { f32::NEG_INFINITY } else { scores[lane] };
-                    }
+                    let seen =
+                        simd.widen_u16(gather(&tensors.mask[start..], stride, index * LANES..keys).map(u16::from));
+                    let hidden = simd.shift_right_signed(simd.add_ints(seen, simd.splat_int(-1)), 31);
+                    let change = simd.and(hidden, simd.xor(cast(*scores), cast(simd.splat(f32::NEG_INFINITY))));
+                    *scores = cast(simd.xor(cast(*scores), change));
                 }
             }
             MaskKind::Bias => {
@@ -72,8 +74,10 @@ pub(super) fn finish<S: Simd, T: Stored>(
 
 /// The elements of a mask's row for the first 16 of `keys`, and zeros for any that are missing.
 #[inline(always)]
-fn gather<E: bytemuck::Pod>(row: &[E], stride: usize, keys: Range<usize>) -> [E; LANES] {
+fn gather<E: Pod>(row: &[E], stride: usize, keys: Range<usize>) -> [E; LANES] {
     if stride == 1 {
+        // The next block reads on from the end of this one, and rows are too many for the processor to see that.
+        prefetch(row.as_ptr().wrapping_add(keys.end + keys.start));
         return padded(&row[keys], E::zeroed());
     }
     let mut lanes = [E::zeroed(); LANES];

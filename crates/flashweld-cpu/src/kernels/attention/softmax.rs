@@ -141,9 +141,16 @@ impl Denominator {
         self.maximum + self.sum.ln()
     }
 
+    /// What the exponentials must be multiplied by, to count from another maximum.
     #[inline(always)]
-    fn factor(self, maximum: f32) -> f32 {
-        if self.maximum == maximum { 1.0 } else { (self.maximum - maximum).exp() }
+    fn factor<S: Simd>(self, simd: S, maximum: f32) -> f32 {
+        if self.sum == 0.0 {
+            0.0
+        } else if self.maximum == maximum {
+            1.0
+        } else {
+            simd.lanes(simd.exp(simd.splat(self.maximum - maximum)))[0]
+        }
     }
 }
 
@@ -159,20 +166,31 @@ pub(super) fn join<S: Simd, P: Stored, T: Stored, const PARTS: usize>(
     output: &mut [T],
 ) -> Denominator {
     let maximum = parts.iter().fold(sink.maximum, |maximum, (part, _)| maximum.max(part.maximum));
-    let (mut factors, mut sum) = ([0.0; PARTS], if sink.sum == 0.0 { 0.0 } else { sink.factor(maximum) });
-    for (factor, (part, _)) in factors.iter_mut().zip(parts).filter(|(_, (part, _))| part.sum != 0.0) {
-        *factor = part.factor(maximum);
+    let (mut factors, mut sum) = ([0.0; PARTS], sink.factor(simd, maximum));
+    for (factor, (part, _)) in factors.iter_mut().zip(parts) {
+        *factor = part.factor(simd, maximum);
         sum += *factor * part.sum;
     }
     let divisor = simd.splat(if sum == 0.0 { 1.0 } else { sum });
-    for (index, output) in output.chunks_mut(LANES).enumerate() {
-        let mut total = simd.splat(0.0);
-        for (&factor, (_, values)) in factors.iter().zip(parts) {
-            if factor != 0.0 {
-                total = simd.mul_add(P::load(simd, &values[index * LANES..]), simd.splat(factor), total);
-            }
-        }
-        T::store(simd.lanes(simd.div(total, divisor)), output);
+    let (whole, rest) = output.as_chunks_mut();
+    for (index, output) in whole.iter_mut().enumerate() {
+        *output = T::narrow(simd.lanes(simd.div(weighted(simd, parts, &factors, index), divisor)));
+    }
+    if !rest.is_empty() {
+        let elements = T::narrow(simd.lanes(simd.div(weighted(simd, parts, &factors, whole.len()), divisor)));
+        rest.copy_from_slice(&elements[..rest.len()]);
     }
     Denominator { maximum, sum }
+}
+
+/// One vector of each part's values, times the part's factor.
+#[inline(always)]
+fn weighted<S: Simd, P: Stored>(simd: S, parts: &[Part<'_, P>], factors: &[f32], index: usize) -> S::Floats {
+    let mut total = simd.splat(0.0);
+    for (&factor, (_, values)) in factors.iter().zip(parts) {
+        if factor != 0.0 {
+            total = simd.mul_add(P::load(simd, &values[index * LANES..]), simd.splat(factor), total);
+        }
+    }
+    total
 }
