@@ -4,6 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc, thread};
 
 use flashweld_core::{
     Matrix, MatrixShape, RowOrder, WeightType,
+    attention::{Algorithm, Attention, Dtype, Switch, Window},
     backend::{Backend, Call},
     op::{Activation, Epilogue, Heads, InputForm, MatmulKernel, Op, Projection},
     operand::{Operands, Role, Span},
@@ -11,7 +12,7 @@ use flashweld_core::{
     sampling::mix,
 };
 use flashweld_cpu::{InstructionSet, MAX_THREADS, open};
-use half::f16;
+use half::{bf16, f16};
 
 const TOKENS: usize = 7;
 
@@ -98,6 +99,39 @@ fn bits_depend_on_neither_threads_nor_other_tokens() {
             for threads in [1, 2, 5] {
                 let together = device(instructions, threads);
                 assert!(run(&*together, &[op(&*together, &tokens)]) == expected, "{instructions}, {threads} threads");
+            }
+        }
+    }
+}
+
+/// The shapes have several tiles, split keys, and few rows whose KV heads share a tile.
+#[test]
+fn attention_bits_depend_on_neither_threads_nor_subtiling() {
+    let window = Window { before: Some(1100), after: Some(0) };
+    for (lengths, algorithm) in [
+        ([250, 1300], Algorithm::Flash),
+        ([250, 1300], Algorithm::Tiled),
+        ([30, 2100], Algorithm::Flash),
+        ([2, 2100], Algorithm::Flash),
+    ] {
+        let descriptor = Attention { kv_heads: 4, window, algorithm, ..Attention::new(Dtype::BF16, 1, lengths, 8, 24) };
+        let [queries, keys] = [lengths[0] * 8 * 24, lengths[1] * 4 * 24];
+        for instructions in InstructionSet::available() {
+            let bits = |threads, subtiling| {
+                let device = device(instructions, threads);
+                let tensor =
+                    |seed, len| upload(&*device, &Vec::from_iter(noise(seed, len).into_iter().map(bf16::from_f32)));
+                let given = vec![
+                    (Role::Input, tensor(0, queries)),
+                    (Role::Keys, tensor(1, keys)),
+                    (Role::Values, tensor(2, keys)),
+                ];
+                let op = Op::Attention(Attention { subtiling, ..descriptor });
+                bytemuck::cast_vec::<_, u32>(run(&*device, &[call(&*device, &op, given, queries / 2)]))
+            };
+            let expected = bits(1, Switch::On);
+            for (threads, subtiling) in [(2, Switch::Auto), (5, Switch::Auto), (2, Switch::Off)] {
+                assert!(bits(threads, subtiling) == expected, "{instructions}, {threads} threads, {lengths:?}");
             }
         }
     }
