@@ -3,6 +3,8 @@
 //! The draw is the kept token with the largest `logit / temperature + Gumbel noise`. The cube finds the best token
 //! above a cut, and asks whether top-k and top-p keep it. If they do not, they keep no smaller logit either, so that
 //! logit becomes the cut. The likeliest token is always kept, and most draws end in the first round.
+//!
+//! Each unit first shortlists its few largest logits. If those hold all of top-k, the row is never read again.
 
 use cubecl::prelude::*;
 use flashweld_core::{
@@ -12,7 +14,7 @@ use flashweld_core::{
 
 use super::{
     Program,
-    collective::{Reduce, across_cube, cube_index, minus_infinity, plane_results, unit},
+    collective::{Reduce, across_cube, cube_index, filled, minus_infinity, plane_results, unit},
     operands::{Setting, operand, read, real_setting, setting},
     ptx,
 };
@@ -24,6 +26,7 @@ const NOISE_RANGE: f32 = 20.0;
 const NEGLIGIBLE_GAP: f32 = 40.0;
 const BISECTIONS: u32 = 48;
 const LOADS_IN_FLIGHT: usize = 16;
+const SHORTLIST: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Sample {
@@ -66,6 +69,11 @@ fn gumbel(draw_key: u32, token: u32) -> f32 {
 struct Row {
     start: usize,
     planes: Shared<[f32]>,
+    /// The unit's largest logits, in falling order, and their tokens.
+    short_logits: Array<f32>,
+    short_tokens: Array<usize>,
+    /// Whether the shortlists stand for the row.
+    is_short: Array<bool>,
     #[cube(comptime)]
     config: Sample,
 }
@@ -78,18 +86,61 @@ fn gap(logit: f32, top: f32) -> f32 {
 
 #[cube]
 impl Row {
-    /// A unit's next logits from token `first`, a cube's width apart. Past the end they are -∞.
-    fn load(&self, first: usize) -> Array<f32> {
-        let mut logits = Array::<f32>::new(LOADS_IN_FLIGHT);
+    /// The first token of each of the unit's loads of the row, or of its shortlist, is below this.
+    fn end(&self) -> usize {
+        select(self.is_short[0], comptime![self.config.target.row_units()], comptime![self.config.vocabulary])
+    }
+
+    /// The unit's shortlist, or its logits from token `first`, a cube's width apart, with their tokens. The rest is -∞.
+    fn load(&self, first: usize) -> (Array<f32>, Array<usize>) {
+        let mut logits = filled::<f32>(minus_infinity(comptime![self.config.target]), LOADS_IN_FLIGHT);
+        let mut tokens = Array::<usize>::new(LOADS_IN_FLIGHT);
         #[unroll]
         for load in 0..LOADS_IN_FLIGHT {
-            let token = first + comptime![load * self.config.target.row_units()];
-            logits[load] = minus_infinity(comptime![self.config.target]);
-            if token < comptime![self.config.vocabulary] {
-                logits[load] = read::<f32>(Role::Input, self.start + token);
+            tokens[load] = first + comptime![load * self.config.target.row_units()];
+            if !self.is_short[0] && tokens[load] < comptime![self.config.vocabulary] {
+                logits[load] = read::<f32>(Role::Input, self.start + tokens[load]);
             }
         }
-        logits
+        if self.is_short[0] {
+            #[unroll]
+            for place in 0..SHORTLIST {
+                logits[place] = self.short_logits[place];
+                tokens[place] = self.short_tokens[place];
+            }
+        }
+        (logits, tokens)
+    }
+
+    /// Makes the shortlists, and lets them stand for the row.
+    fn shortlist(&mut self) {
+        for first in range_stepped(unit(), self.end(), comptime![self.config.target.row_units() * LOADS_IN_FLIGHT]) {
+            let (logits, tokens) = self.load(first);
+            #[unroll]
+            for load in 0..LOADS_IN_FLIGHT {
+                let logit = logits[load];
+                if logit > self.short_logits[comptime![SHORTLIST - 1]] {
+                    #[unroll]
+                    for step in 0..SHORTLIST {
+                        let (place, before) = comptime![(SHORTLIST - 1 - step, SHORTLIST.saturating_sub(2 + step))];
+                        let moves_down = comptime![place > 0] && logit > self.short_logits[before];
+                        if logit > self.short_logits[place] {
+                            self.short_logits[place] = select(moves_down, self.short_logits[before], logit);
+                            self.short_tokens[place] = select(moves_down, self.short_tokens[before], tokens[load]);
+                        }
+                    }
+                }
+            }
+        }
+        self.is_short[0] = true;
+    }
+
+    /// Goes back to the whole row, unless all that the shortlists may have left out is outside top-k, or negligible.
+    fn check_shortlists(&mut self, top: f32) {
+        let left_out = self.reduce(self.short_logits[comptime![SHORTLIST - 1]], Reduce::Max);
+        let (above, _) = self.above(left_out, top);
+        let has_top_k = setting(Setting::TopK) > 0 && above >= f32::cast_from(setting(Setting::TopK));
+        self.is_short[0] = has_top_k || gap(left_out, top) < -NEGLIGIBLE_GAP;
     }
 
     fn reduce(&mut self, value: f32, #[comptime] how: Reduce) -> f32 {
@@ -102,11 +153,11 @@ impl Row {
         let units = comptime![self.config.target.row_units()];
         let mut best = minus_infinity(comptime![self.config.target]);
         let mut winner = 0usize;
-        for first in range_stepped(unit(), comptime![self.config.vocabulary], comptime![units * LOADS_IN_FLIGHT]) {
-            let logits = self.load(first);
+        for first in range_stepped(unit(), self.end(), comptime![units * LOADS_IN_FLIGHT]) {
+            let (logits, tokens) = self.load(first);
             #[unroll]
             for load in 0..LOADS_IN_FLIGHT {
-                let token = first + comptime![load * units];
+                let token = tokens[load];
                 let mut score = logits[load];
                 if noisy {
                     let gap = gap(logits[load], top);
@@ -132,8 +183,8 @@ impl Row {
         let stride = comptime![self.config.target.row_units() * LOADS_IN_FLIGHT];
         let mut count = 0.0f32;
         let mut mass = 0.0f32;
-        for first in range_stepped(unit(), comptime![self.config.vocabulary], stride) {
-            let logits = self.load(first);
+        for first in range_stepped(unit(), self.end(), stride) {
+            let (logits, _) = self.load(first);
             #[unroll]
             for load in 0..LOADS_IN_FLIGHT {
                 if logits[load] > cut {
@@ -183,15 +234,26 @@ impl Row {
 #[cube]
 fn sample(#[comptime] config: Sample) {
     let index = cube_index(config.target);
-    let mut row = Row { start: index * config.vocabulary, planes: plane_results(config.target), config };
+    let mut row = Row {
+        start: index * config.vocabulary,
+        planes: plane_results(config.target),
+        short_logits: filled::<f32>(minus_infinity(config.target), SHORTLIST),
+        short_tokens: filled::<usize>(0usize, SHORTLIST),
+        is_short: filled::<bool>(false, 1usize),
+        config,
+    };
     let mut counters = operand::<u32>(Role::Positions);
     ptx::take_turn(config.target);
     let counter = counters[index];
+    if comptime![!config.greedy] {
+        row.shortlist();
+    }
     let mut token = row.best(0.0f32, 0.0f32, 0u32, false);
     if comptime![!config.greedy] {
         if token != u32::MAX {
             let logits = operand::<f32>(Role::Input);
             let top = logits[row.start + token as usize];
+            row.check_shortlists(top);
             let draw_key = mix(mix(setting(Setting::NoiseKey) ^ index as u32) ^ counter);
             let mut cut = minus_infinity(config.target);
             loop {

@@ -23,7 +23,7 @@ const MAX_SPLITS: usize = 64;
 
 pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, target: Target) -> Schedule {
     let mma = target.has_mma() && heads.dim <= MAX_MMA_DIM;
-    let mut config = Attend { heads, cube_heads: 1, splits: 1, lanes: 32, mma, target };
+    let mut config = Attend { heads, cube_heads: 1, splits: 1, lanes: 32, mma, bulk: false, target };
     let mut most_heads = TILE_HEADS;
     if !mma {
         config.lanes = config.vectors().next_power_of_two().clamp(4, target.plane);
@@ -31,6 +31,9 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, target: Target) 
             (MAX_LANE_VECTORS / config.lane_vectors()).min(target.shared_bytes / (PARTS * config.record() * 4));
     }
     config.cube_heads = heads.group().div_ceil(heads.group().div_ceil(most_heads.max(1)));
+
+    let other_bytes = (PARTS * config.records() + TILE_HEADS * heads.dim.next_multiple_of(32)) * size_of::<f32>() + 256;
+    config.bulk = mma && target.has_hopper_pipeline() && config.bulk_bytes() + other_bytes <= target.shared_bytes;
 
     // Lengths are known only on the device, so there are always enough splits to fill it.
     let works = tokens * config.token_cubes();

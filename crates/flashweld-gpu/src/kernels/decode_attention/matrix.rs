@@ -1,4 +1,4 @@
-//! Attention's main loop on `mma.sync`. A part is a warp, and K and V go straight from memory to its registers.
+//! Attention's main loop on `mma.sync`. A part is a warp.
 //!
 //! Both products are transposed, so that the eight columns of a tile are heads: `Sᵀ = K × Qᵀ` is 16 keys by 8 heads, and
 //! `Oᵀ = Vᵀ × Pᵀ` is a tile for each 16 dimensions. With `lane = 4 * g + t`, a lane holds the scores, statistics and
@@ -9,8 +9,9 @@ use cubecl::prelude::*;
 use flashweld_core::{attention::Dtype, operand::Role};
 
 use super::{
-    Attend, VECTOR_HALVES, Walk, Work, leave_if_idle, load_vector,
+    Attend, VECTOR_HALVES, Walk, Work, leave_if_idle,
     merge::{NO_SCORE, put_statistics},
+    rows::Rows,
 };
 use crate::kernels::{
     F4, U2, U4,
@@ -114,53 +115,57 @@ pub fn attend(work: &Work, walk: &mut Walk, parts: &mut [f32], split: usize, #[c
     let t = unit() % 4;
     let queries = stage_queries(work, config);
     leave_if_idle(work, walk.length, split);
+    let source = Rows::new(config);
+    let (first_start, first_rows) = walk.step(work, config);
+    source.request(first_start, first_rows, config);
     sync_cube();
 
     let mut outputs = filled::<F4>(F4::new(0.0f32), comptime![4 * value_rounds]);
     let mut maximums = filled::<f32>(NO_SCORE, 2usize);
     let mut sums = filled::<f32>(0.0f32, 2usize);
-    while walk.continues() {
-        let (start, rows) = walk.step(work, config);
-        if rows > 0 {
-            let mut keys = Array::<U4>::new(comptime![2 * key_rounds]);
-            #[unroll]
-            for index in 0..comptime![2 * key_rounds] {
-                keys[index] = load_vector(
-                    Role::Keys,
-                    start,
-                    g + comptime![index % 2 * 8],
-                    rows,
-                    t + comptime![index / 2 * 4],
-                    config,
-                );
-            }
-            let mut values = Array::<U4>::new(comptime![4 * value_rounds]);
-            #[unroll]
-            for index in 0..comptime![4 * value_rounds] {
-                let row = 2 * t + comptime![index % 2 + index % 4 / 2 * 8];
-                values[index] = load_vector(Role::Values, start, row, rows, g + comptime![index / 4 * 8], config);
-            }
-            let scores = score(&keys, &queries, key_rounds);
-
-            let mut probabilities = F4::new(0.0f32);
-            let mut carried = F4::new(0.0f32);
-            #[unroll]
-            for head in 0..2usize {
-                let upper = select(g < rows, scores.extract(head), NO_SCORE);
-                let lower = select(g + 8 < rows, scores.extract(comptime![head + 2]), NO_SCORE);
-                let maximum = max(maximums[head], across_lanes::<f32>(max(upper, lower), 4usize, 32usize, Reduce::Max));
-                let factor = (maximums[head] - maximum).exp();
-                let upper_probability = (upper - maximum).exp() * PROBABILITY_SCALE;
-                let lower_probability = (lower - maximum).exp() * PROBABILITY_SCALE;
-                maximums[head] = maximum;
-                sums[head] = fma(sums[head], factor, upper_probability + lower_probability);
-                probabilities.insert(head, upper_probability);
-                probabilities.insert(comptime![head + 2], lower_probability);
-                carried.insert(head, factor);
-                carried.insert(comptime![head + 2], factor);
-            }
-            mix_values(&mut outputs, &values, probabilities, carried, value_rounds);
+    let mut start = first_start;
+    let mut rows = first_rows;
+    let mut steps = 0u32;
+    // A step without rows is past the end, or has lost its page, which makes the result NaN whatever follows.
+    while rows > 0 {
+        source.arrive(steps, config);
+        let mut values = Array::<U4>::new(comptime![4 * value_rounds]);
+        #[unroll]
+        for index in 0..comptime![4 * value_rounds] {
+            let row = 2 * t + comptime![index % 2 + index % 4 / 2 * 8];
+            values[index] = source.vector(Role::Values, start, row, rows, g + comptime![index / 4 * 8], config);
         }
+        let mut keys = Array::<U4>::new(comptime![2 * key_rounds]);
+        #[unroll]
+        for index in 0..comptime![2 * key_rounds] {
+            let (row, vector) = (g + comptime![index % 2 * 8], t + comptime![index / 2 * 4]);
+            keys[index] = source.vector(Role::Keys, start, row, rows, vector, config);
+        }
+        let scores = score(&keys, &queries, key_rounds);
+        let (next_start, next_rows) = walk.step(work, config);
+        source.request(next_start, next_rows, config);
+
+        let mut probabilities = F4::new(0.0f32);
+        let mut carried = F4::new(0.0f32);
+        #[unroll]
+        for head in 0..2usize {
+            let upper = select(g < rows, scores.extract(head), NO_SCORE);
+            let lower = select(g + 8 < rows, scores.extract(comptime![head + 2]), NO_SCORE);
+            let maximum = max(maximums[head], across_lanes::<f32>(max(upper, lower), 4usize, 32usize, Reduce::Max));
+            let factor = (maximums[head] - maximum).exp();
+            let upper_probability = (upper - maximum).exp() * PROBABILITY_SCALE;
+            let lower_probability = (lower - maximum).exp() * PROBABILITY_SCALE;
+            maximums[head] = maximum;
+            sums[head] = fma(sums[head], factor, upper_probability + lower_probability);
+            probabilities.insert(head, upper_probability);
+            probabilities.insert(comptime![head + 2], lower_probability);
+            carried.insert(head, factor);
+            carried.insert(comptime![head + 2], factor);
+        }
+        mix_values(&mut outputs, &values, probabilities, carried, value_rounds);
+        start = next_start;
+        rows = next_rows;
+        steps += 1;
     }
 
     #[unroll]

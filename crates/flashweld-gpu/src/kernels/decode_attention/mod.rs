@@ -8,6 +8,7 @@
 mod matrix;
 mod merge;
 mod portable;
+mod rows;
 
 use cubecl::prelude::*;
 use flashweld_core::{
@@ -46,6 +47,8 @@ pub struct Attend {
     pub lanes: usize,
     /// Whether the main loop uses `mma.sync`.
     pub mma: bool,
+    /// Whether that loop gets its rows through bulk copies.
+    pub bulk: bool,
     pub target: Target,
 }
 
@@ -233,17 +236,10 @@ impl Walk {
 
 /// One vector of a row of a pool. Outside the rows in use, which may hold NaN, it is zeros.
 #[cube]
-fn load_vector(
-    #[comptime] role: Role,
-    start: usize,
-    row: usize,
-    rows: usize,
-    vector: usize,
-    #[comptime] config: Attend,
-) -> U4 {
+fn load_vector(pool: &[U4], start: usize, row: usize, rows: usize, vector: usize, #[comptime] config: Attend) -> U4 {
     let mut halves = U4::new(0u32);
     if row < rows && vector < comptime![config.vectors()] {
-        halves = read::<U4>(role, start + row * comptime![config.vectors()] + vector);
+        halves = pool[start + row * comptime![config.vectors()] + vector];
     }
     halves
 }

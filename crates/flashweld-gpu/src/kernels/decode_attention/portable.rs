@@ -11,7 +11,7 @@ use super::{
 use crate::kernels::{
     U4,
     collective::{Reduce, across_lanes, filled, unit, unpack_halves},
-    operands::{Setting, read, real_setting},
+    operands::{Setting, operand, read, real_setting},
 };
 
 /// The keys between two rescalings of the output.
@@ -49,7 +49,8 @@ fn load_batch(
     #[unroll]
     for index in 0..comptime![BATCH * vectors] {
         let vector = unit() % config.lanes + comptime![index % vectors * config.lanes];
-        batch[index] = load_vector(role, start, first + comptime![index / vectors], rows, vector, config);
+        batch[index] =
+            load_vector(&operand::<U4>(role), start, first + comptime![index / vectors], rows, vector, config);
     }
     batch
 }

@@ -91,7 +91,7 @@ fn stage_values(staged: &mut [F2], tile: &Tile, first_key: usize, #[comptime] co
 #[cube]
 fn mix_values(outputs: &mut Array<f32>, probabilities: &Array<f32>, values: &[F2], #[comptime] config: Flash) {
     for turn in 0..4u32 {
-        let first = (UNIT_POS_X % 4 ^ turn) as usize * 2;
+        let first = ((UNIT_POS_X % 4) ^ turn) as usize * 2;
         #[unroll]
         for own in 0..comptime![config.block / 4] {
             let at = comptime![own / 2 * 4 + own % 2];
