@@ -10,6 +10,8 @@ const OP: &str = "attention";
 pub const MAX_LENGTH: usize = 1 << 28;
 /// The most heads.
 const MAX_HEADS: usize = 1 << 12;
+/// The largest scale or soft cap, far enough from the ends of f32 for their products and quotient.
+const MAX_FACTOR: f32 = 1e15;
 /// The most scores that [`Algorithm::Naive`] keeps: 8 GiB of them.
 pub const MAX_NAIVE_SCORES: usize = 1 << 31;
 
@@ -224,8 +226,9 @@ pub enum Switch {
 /// 4. plus the bias, or -∞ where the boolean mask or the window hides the key.
 ///
 /// A head's sink is one more score, which has no value. A query that sees no key gets zeros, and its log-sum-exp is its
-/// sink, or -∞. Offsets, lengths and page numbers are read on the device: wrong ones give meaningless results for their
-/// sequences, but touch nothing outside the views. Packed queries that belong to no sequence are not written.
+/// sink, or -∞. Offsets, lengths and page numbers are read on the device. Wrong ones touch nothing outside the views,
+/// but a wrong length or page spoils its sequence, and offsets that fall spoil the call: pad them with the last one.
+/// Packed queries that belong to no sequence are not written.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Attention {
     /// The type of the queries, keys, values, bias and output. Sums and the softmax are f32.
@@ -266,7 +269,8 @@ pub struct Attention {
     pub algorithm: Algorithm,
     /// Whether a tile of queries is several subtiles, each with its own softmax, that share each read of keys and values.
     pub subtiling: Switch,
-    /// Whether loads, the two products and the softmax of different blocks of keys overlap. CPUs do that on their own.
+    /// Whether loads, the two products and the softmax of different blocks of keys overlap on the matrix levels
+    /// of a GPU. It costs short calls nothing, so `Auto` is on.
     pub pipelining: Switch,
 }
 
@@ -384,9 +388,14 @@ impl Attention {
             "{} queries of {heads} heads are past the limit of 2²⁸ rows",
             self.total_queries()
         );
-        require!(OP, self.score_scale().is_finite(), "the scale must be finite, not {}", self.score_scale());
+        let scale = self.score_scale();
+        require!(OP, scale.abs() <= MAX_FACTOR, "the scale must be finite and within ±{MAX_FACTOR:e}, not {scale:e}");
         if let Some(cap) = self.soft_cap {
-            require!(OP, cap.is_normal() && cap > 0.0, "the soft cap must be positive, not {cap}");
+            require!(
+                OP,
+                (MAX_FACTOR.recip()..=MAX_FACTOR).contains(&cap),
+                "the soft cap must be positive and at most {MAX_FACTOR:e}, or `None`, not {cap:e}"
+            );
         }
         let [.., output_strides, statistic_strides] = self.tensor_strides();
         require!(
@@ -414,7 +423,7 @@ impl Attention {
         require!(
             OP,
             self.algorithm != Algorithm::Naive || scores <= MAX_NAIVE_SCORES,
-            "the naive algorithm would keep {scores} scores, and its limit is {MAX_NAIVE_SCORES}: use flash"
+            "the naive algorithm would keep {scores} scores (every query times the most keys, which is all of them if they are packed), and its limit is {MAX_NAIVE_SCORES}: use flash"
         );
         Ok(())
     }

@@ -96,7 +96,7 @@ fn from_registers(#[comptime] wgmma: bool) {
                 staged[64 * block + 32 + unit()] = words.extract(1usize);
             }
         }
-        ptx::publish_barriers();
+        ptx::publish_shared();
         sync_cube();
     }
     let mut sums = filled::<F4>(F4::new(0.0f32), 2usize);

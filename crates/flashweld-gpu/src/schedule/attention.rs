@@ -64,23 +64,25 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
     let [plain, subtiled] = [false, true]
         .map(|subtiled| shape(variant, attention.algorithm, obstacle.is_none(), subtiled, pipelined, target));
     let items = |config: &Flash| Tiling::new(attention, config.tile_rows()).count() * config.slices();
+    let most_splits = |config: &Flash| match config.level {
+        Level::Naive => 1,
+        _ => (seen_keys(attention, config.tile_rows()) / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS),
+    };
+    // At the `mma.sync` level, large tiles do not pay for the shorter blocks that they may leave room for.
+    let subtiles_can_pay = subtiled.level != Level::Mma || subtiled.block >= plain.block;
+    // They pay if they are mostly full and still occupy most of the device, or if only they hold a group of heads.
+    let (large, small) = (items(&subtiled), items(&plain));
+    let subtiles_pay =
+        2 * large < small || 3 * large <= 2 * small && 2 * large * most_splits(&subtiled) > target.processors;
     let config = match attention.subtiling {
         Switch::On => subtiled,
-        Switch::Off => plain,
-        // At the `mma.sync` level they do not pay for the shorter blocks that they may leave room for.
-        Switch::Auto if subtiled.level == Level::Mma && subtiled.block < plain.block => plain,
-        // Large tiles pay if they are mostly full, and still occupy most of the device.
-        Switch::Auto if 3 * items(&subtiled) <= 2 * items(&plain) && 2 * items(&subtiled) > target.processors => {
-            subtiled
-        }
-        Switch::Auto => plain,
+        Switch::Auto if subtiles_can_pay && subtiles_pay => subtiled,
+        Switch::Auto | Switch::Off => plain,
     };
 
     let tiling = Tiling::new(attention, config.tile_rows());
     let naive = config.level == Level::Naive;
-    let most_splits =
-        if naive { 1 } else { (attention.most_keys() / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS) };
-    let splits = (target.processors / items(&config)).clamp(1, most_splits);
+    let splits = (target.processors / items(&config)).clamp(1, most_splits(&config));
     let total = items(&config) * splits;
 
     let mut schedule = Schedule::default();
@@ -117,7 +119,7 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
     if !naive {
         schedule.spares.push(Arc::new(merge));
     }
-    if attention.subtiling == Switch::Auto {
+    if attention.subtiling == Switch::Auto && subtiles_can_pay {
         schedule.spares.push(Arc::new(if config == plain { subtiled } else { plain }));
     }
 
@@ -127,6 +129,7 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
         (Level::Portable { .. }, obstacle) => {
             format!("portable flash (no matrix instructions: {})", obstacle.unwrap_or_default())
         }
+        (Level::Mma, _) if target.has_wgmma() => "mma.sync flash (wgmma needs pages of a multiple of 8 tokens)".into(),
         (Level::Mma, _) => format!("mma.sync flash, {}pipelined", if pipelined { "" } else { "not " }),
         (Level::Hopper { stages, .. }, _) => {
             format!("wgmma flash, {}pipelined, {stages} stages", if pipelined { "" } else { "not " })
@@ -146,6 +149,14 @@ pub(super) fn merge(dtype: Dtype, rows: usize, dim: usize, target: Target) -> Sc
     Schedule::single(Launch::new(MergeParts { dtype, dim, target }, (rows * dim).div_ceil(PLAIN_UNITS), rows))
 }
 
+/// The most keys that a tile of `queries` can see.
+fn seen_keys(attention: &Attention, queries: usize) -> usize {
+    let Window { before, after } = attention.window;
+    let reach =
+        before.zip(after).map_or(usize::MAX, |(before, after)| before.saturating_add(after).saturating_add(queries));
+    attention.most_keys().min(reach)
+}
+
 /// The strides of an extent's batch, token and head axes. An axis of one element has none.
 fn used_strides(extent: Extent, strides: Strides) -> [usize; 3] {
     extent.axes(strides).map(|(size, stride)| if size > 1 { stride } else { 0 })
@@ -153,8 +164,10 @@ fn used_strides(extent: Extent, strides: Strides) -> [usize; 3] {
 
 /// Why NVIDIA's matrix instructions cannot take a call, if they cannot.
 fn matrix_obstacle(attention: &Attention, target: Target) -> Option<&'static str> {
+    // The token stride counts even for one token, so that the level does not depend on the length.
     let tensors = attention.extents().into_iter().zip(attention.tensor_strides()).take(Tensor::LogSumExp as usize);
-    let mut sizes = tensors.flat_map(|(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim]));
+    let mut sizes = tensors
+        .flat_map(|(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim, strides.token]));
     if !target.has_mma() {
         Some("they need CUDA and sm_80")
     } else if attention.dtype == Dtype::F32 {

@@ -56,7 +56,8 @@ impl<'a, T> AttentionViews<'a, T> {
 
 impl Plan<Attention> {
     /// Validates the descriptor and compiles its kernels: all that any lengths could need, so that planning it again
-    /// with other lengths compiles nothing, and takes microseconds.
+    /// with other lengths compiles nothing, and takes microseconds. The type, the head dimensions, the
+    /// options, the page size, the sign of the scale and whether strides are multiples of 8 each select a kernel.
     pub fn attention(device: &Device, descriptor: Attention) -> Result<Self> {
         Plan::new(device, descriptor, &Op::Attention(descriptor))
     }

@@ -40,6 +40,8 @@ pub(super) fn cases() -> Vec<Case> {
         known("aligned to the last key", one(CAUSAL, [2, 4]), [ZERO, ONE, TOKEN], |[query, ..]| [1.0, 1.5][query]),
         known("aligned to the first key", top_left, [ZERO, ONE, TOKEN], |[query, ..]| [0.0, 0.5][query]),
         known("very negative scores", one(PLAIN_F16, [2, 70]), [|_| 32.0, |_| -32.0, |_| 3.0], |_| 3.0),
+        known("very large scores", one(PLAIN_F16, [2, 300]), [|_| 8000.0, |_| 20_000.0, |_| 3.0], |_| 3.0),
+        known("a NaN query over split keys", one(PLAIN_F16, [1, 4096]), [|_| f32::NAN, ONE, ONE], |_| f32::NAN),
         known("unused slots", one(PADDED, [1, 48]), [ONE, ONE, ONE], ONE),
         known("an empty sequence", empty, [ZERO, ONE, |[token, ..]| 1.0 + token as f32], |[query, ..]| {
             [1.0, 1.5][query]

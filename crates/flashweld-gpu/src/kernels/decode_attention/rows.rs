@@ -38,7 +38,7 @@ impl Rows {
             barrier = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(PARTS)) + UNIT_POS_X / 32 * 8;
             if unit() % 32 == 0 {
                 ptx::barrier_init(barrier, 2u32);
-                ptx::publish_barriers();
+                ptx::publish_shared();
             }
         }
         Rows { staged, barrier }

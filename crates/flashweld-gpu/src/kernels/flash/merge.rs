@@ -33,8 +33,9 @@ impl Blend {
         Blend { denominator: Denominator { level, sum: 0.0f32 }, total: 0.0f32 }
     }
 
-    fn add(&mut self, value: f32, level: f32, sum: f32, #[comptime] target: Target) {
-        let present = u32::reinterpret(level) != u32::reinterpret(minus_infinity(target));
+    fn add(&mut self, value: f32, level: f32, sum: f32) {
+        // By its bits, so that a NaN counts as present on every device.
+        let present = u32::reinterpret(sum) != 0;
         let weight = sum * (level - self.denominator.level).exp();
         self.denominator.sum += select(present, weight, 0.0f32);
         self.total += select(present, weight * value, 0.0f32);
@@ -63,6 +64,12 @@ impl Program for MergeParts {
     }
 }
 
+/// The sum that goes with a log-sum-exp as a level.
+#[cube]
+fn sum_of(log_sum_exp: f32, #[comptime] target: Target) -> f32 {
+    f32::cast_from(u32::reinterpret(log_sum_exp) != u32::reinterpret(minus_infinity(target)))
+}
+
 #[cube]
 fn merge_parts(#[comptime] config: MergeParts) {
     let at = cube_index(config.target) * PLAIN_UNITS + unit();
@@ -72,8 +79,8 @@ fn merge_parts(#[comptime] config: MergeParts) {
         let first = read::<f32>(comptime![Role::PartLogSumExp(0)], row);
         let second = read::<f32>(comptime![Role::PartLogSumExp(1)], row);
         let mut blend = Blend::new(max(first, second));
-        blend.add(load_element(comptime![Role::Part(0)], at, config.dtype), first, 1.0f32, config.target);
-        blend.add(load_element(comptime![Role::Part(1)], at, config.dtype), second, 1.0f32, config.target);
+        blend.add(load_element(comptime![Role::Part(0)], at, config.dtype), first, sum_of(first, config.target));
+        blend.add(load_element(comptime![Role::Part(1)], at, config.dtype), second, sum_of(second, config.target));
         store_element(Role::Output, at, blend.mean(), config.dtype);
         if at % config.dim == 0 {
             let mut statistics = operand::<f32>(Role::LogSumExp);
@@ -124,7 +131,6 @@ fn merge_records(#[comptime] variant: Variant, #[comptime] target: Target) {
                 read::<f32>(Role::Scratch, record + dim),
                 read::<f32>(Role::Scratch, record + variant.v_dim),
                 read::<f32>(Role::Scratch, record + variant.v_dim + 1),
-                target,
             );
         }
         let (batch, query) = (token / size(Size::Queries), token % size(Size::Queries));

@@ -66,12 +66,7 @@ fn stage(base: u32, tile: &Tile, first_key: usize, #[comptime] staged: Staged, #
     #[unroll]
     for round in 0..comptime![staged.rows.div_ceil(sweep)] {
         let row = unit() / 8 + comptime![round * sweep];
-        let (start, live) = if comptime![tensor == Tensor::Queries] {
-            let (query, head, live) = tile.locate(row);
-            (tile.query_row(tensor, query, head), live)
-        } else {
-            (tile.key_row(tensor, first_key + row, config), first_key + row < tile.keys)
-        };
+        let (start, live) = tile.source_row(tensor, first_key, row, config);
         let from = ptx::global_address::<u16>(&operand::<u16>(comptime![tensor.role()]), start + 8 * first_vector);
         #[unroll]
         for group in 0..comptime![staged.vectors.div_ceil(8)] {

@@ -38,7 +38,7 @@ pub enum Storage {
     Paged { page_tokens: usize },
 }
 
-/// The part of a descriptor that is compiled in. Lengths, strides, head counts and windows are not.
+/// The part of a descriptor that is compiled in. Lengths, head counts and windows are not, and strides only choose a level.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Variant {
     pub dtype: Dtype,
@@ -68,7 +68,7 @@ impl Variant {
                 Keys::Packed(_) => Storage::Packed,
                 Keys::Paged { page_tokens, .. } => Storage::Paged { page_tokens },
             },
-            positive_scale: attention.score_scale() > 0.0,
+            positive_scale: attention.score_scale() >= f32::MIN_POSITIVE,
             soft_cap: attention.soft_cap.is_some(),
             alibi,
             sinks,

@@ -8,7 +8,7 @@ use super::{
     output::store_log_sum_exp,
     scores::Row,
     sizes::{Size, Tensor, load_element, size, store_element},
-    softmax::{close_row, level_of, probability},
+    softmax::{close_row, probability},
     tile::Tile,
 };
 use crate::kernels::{
@@ -25,7 +25,7 @@ pub fn attend(#[comptime] config: Flash) {
     let tile = Tile::new(item, config);
     if tile.blocks > 0 {
         let row = Row::new(&tile, 0usize, config);
-        let token = select(variant.packed_queries, tile.query_start, tile.batch * size(Size::Queries)) + row.query;
+        let token = tile.token(row.query, config);
         let start = (token * size(Size::Heads) + row.head) * size(Size::Keys);
         let query = tile.query_row(Tensor::Queries, row.query, row.head);
         let mut scores = operand::<f32>(Role::Scratch);
@@ -43,7 +43,7 @@ pub fn attend(#[comptime] config: Flash) {
             scores[start + key] = score;
             largest = max(largest, score);
         }
-        let level = level_of(across_cube(largest, &mut planes, Reduce::Max, config.target), config);
+        let level = across_cube(largest, &mut planes, Reduce::Max, config.target);
 
         let mut own_sum = 0.0f32;
         for key in range_stepped(unit(), tile.keys, units) {

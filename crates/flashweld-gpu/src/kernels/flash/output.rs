@@ -74,7 +74,7 @@ pub fn store_tile(
         }
         let writes_statistic = row.live && tile.first_dim + lane_column() == 0;
         if size(Size::Splits) > 1 {
-            let token = select(variant.packed_queries, tile.query_start, tile.batch * size(Size::Queries)) + row.query;
+            let token = tile.token(row.query, config);
             let record = first_record(token, row.head, variant) + tile.split * comptime![variant.record()];
             store_elements(Role::Scratch, record, tile, row.live, &values, comptime![Dtype::F32], config);
             if writes_statistic {

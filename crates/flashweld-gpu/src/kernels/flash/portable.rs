@@ -59,12 +59,7 @@ fn stage_chunk(
     let rows = comptime![if tensor == Tensor::Queries { config.tile_rows() } else { config.block }];
     for index in range_stepped(unit(), comptime![rows * chunk / 4], comptime![32 * config.warps]) {
         let (row, quad) = (index / comptime![chunk / 4], index % comptime![chunk / 4]);
-        let (start, live) = if comptime![tensor == Tensor::Queries] {
-            let (query, head, live) = tile.locate(row);
-            (tile.query_row(tensor, query, head), live)
-        } else {
-            (tile.key_row(tensor, first_key + row, config), first_key + row < tile.keys)
-        };
+        let (start, live) = tile.source_row(tensor, first_key, row, config);
         let mut four = F4::new(0.0f32);
         #[unroll]
         for offset in 0..4usize {

@@ -23,33 +23,18 @@ use crate::kernels::{
 
 /// Probabilities reach at most two to this power, which f16 holds.
 const HEADROOM: f32 = 8.0;
-
-impl Flash {
-    /// The base-2 exponent of one unit of a level. Levels are exponents already, except that a bias can be so large
-    /// that it must be subtracted before it is multiplied.
-    fn level_unit(&self) -> f32 {
-        if self.variant.has_bias() { LOG2_E } else { 1.0 }
-    }
-}
+/// Above this exponent, a level's own rounding would show if it were multiplied before it is subtracted.
+const LARGE_EXPONENT: f32 = 512.0;
 
 #[cube]
 fn exp2(x: f32, #[comptime] config: Flash) -> f32 {
     if comptime![config.target.cuda.is_some()] { ptx::fast_exp2(x) } else { (x * LN_2).exp() }
 }
 
-/// What turns a score into a level.
+/// What scores and levels must still be multiplied by.
 #[cube]
-fn level_factor(#[comptime] config: Flash) -> f32 {
-    if comptime![config.variant.defers_scale()] {
-        outer_scale(config) * LOG2_E
-    } else {
-        comptime![LOG2_E / config.level_unit()].runtime()
-    }
-}
-
-#[cube]
-pub fn level_of(score: f32, #[comptime] config: Flash) -> f32 {
-    score * level_factor(config)
+fn deferred_scale(#[comptime] config: Flash) -> f32 {
+    if comptime![config.variant.defers_scale()] { outer_scale(config) } else { 1.0f32.runtime() }
 }
 
 /// A level that can be subtracted from -∞.
@@ -58,19 +43,9 @@ fn finite(level: f32, #[comptime] config: Flash) -> f32 {
     select(level > minus_infinity(config.target), level, 0.0f32)
 }
 
-/// The weight of one level against another.
-#[cube]
-fn weight(level: f32, against: f32, #[comptime] config: Flash) -> f32 {
-    exp2((level - finite(against, config)) * comptime![config.level_unit()], config)
-}
-
 #[cube]
 pub fn probability(score: f32, level: f32, #[comptime] config: Flash) -> f32 {
-    if comptime![config.variant.has_bias()] {
-        weight(score, level, config)
-    } else {
-        exp2(fma(score, level_factor(config), -finite(level, config)), config)
-    }
+    exp2((score - finite(level, config)) * (deferred_scale(config) * LOG2_E), config)
 }
 
 /// A softmax's denominator, `sum * exp(level)`. The two stay apart, since a huge level would swallow the sum's logarithm.
@@ -91,19 +66,19 @@ impl Denominator {
 /// Adds the sink to a row's whole sum. Returns what its outputs are multiplied by, and its denominator.
 #[cube]
 pub fn close_row(tile: &Tile, row: &Row, level: f32, sum: f32, #[comptime] config: Flash) -> (f32, Denominator) {
-    let mut top = level;
+    let own = level * deferred_scale(config);
+    let mut top = own;
     let mut share = 1.0f32;
     let mut total = sum;
     if config.variant.sinks {
         if tile.split == 0 {
-            let sink = read::<f32>(Role::Sinks, row.head) * comptime![LOG2_E / config.level_unit()];
-            top = max(level, sink);
-            share = weight(level, top, config);
-            total = fma(sum, share, weight(sink, top, config));
+            let sink = read::<f32>(Role::Sinks, row.head);
+            top = max(own, sink);
+            share = (own - finite(top, config)).exp();
+            total = fma(sum, share, (sink - finite(top, config)).exp());
         }
     }
-    let level = top * comptime![config.level_unit() * LN_2];
-    (select(sum == 0.0, 0.0f32, share / total), Denominator { level, sum: total })
+    (select(sum == 0.0, 0.0f32, share / total), Denominator { level: top, sum: total })
 }
 
 /// The level of each of a lane's rows, and its sum over the lane's own columns.
@@ -139,20 +114,32 @@ impl Softmax {
                 max(largest[chain], scores[index])
             };
         }
+        let unit = deferred_scale(config) * LOG2_E;
+        let mut exponents = Array::<f32>::new(rows);
+        let mut large = false;
         #[unroll]
         for row in 0..rows {
-            let own = max(largest[2 * row], largest[2 * row + 1]);
-            let top = level_of(across_lanes::<f32>(own, 1usize, 4usize, Reduce::Max), config);
+            let top = across_lanes::<f32>(max(largest[2 * row], largest[2 * row + 1]), 1usize, 4usize, Reduce::Max);
             let old = self.levels[row];
-            let rises = top > old + comptime![HEADROOM / config.level_unit()];
+            let rises = top > old && (top - old) * unit > HEADROOM;
             self.levels[row] = select(rises, top, old);
-            self.carried[row] = select(rises, weight(old, top, config), 1.0f32);
+            self.carried[row] = select(rises, probability(old, top, config), 1.0f32);
             self.sums[row] *= self.carried[row];
+            exponents[row] = finite(self.levels[row], config) * unit;
+            large = large || exponents[row].abs() > LARGE_EXPONENT;
+        }
+        if large {
+            #[unroll]
+            for index in 0..comptime![config.lane_scores()] {
+                let row = comptime![place(index, config.block).0];
+                scores[index] -= finite(self.levels[row], config);
+                exponents[row] = 0.0;
+            }
         }
         #[unroll]
         for index in 0..comptime![config.lane_scores()] {
             let row = comptime![place(index, config.block).0];
-            scores[index] = probability(scores[index], self.levels[row], config);
+            scores[index] = exp2(fma(scores[index], unit, -exponents[row]), config);
             self.sums[row] += scores[index];
         }
     }

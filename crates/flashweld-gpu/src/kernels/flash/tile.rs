@@ -147,6 +147,27 @@ impl Tile {
         row_start(tensor, self.batch, self.query_start + query, head)
     }
 
+    /// A query's number in the whole batch.
+    pub fn token(&self, query: usize, #[comptime] config: Flash) -> usize {
+        select(config.variant.packed_queries, self.query_start, self.batch * size(Size::Queries)) + query
+    }
+
+    /// Where row `row` of the tile's queries, or of the block at `first_key`, starts, and whether it exists.
+    pub fn source_row(
+        &self,
+        #[comptime] tensor: Tensor,
+        first_key: usize,
+        row: usize,
+        #[comptime] config: Flash,
+    ) -> (usize, bool) {
+        if comptime![tensor == Tensor::Queries] {
+            let (query, head, live) = self.locate(row);
+            (self.query_row(tensor, query, head), live)
+        } else {
+            (self.key_row(tensor, first_key + row, config), first_key + row < self.keys)
+        }
+    }
+
     /// The index along the batch axis, which is the page if there are pages, and the token of a key.
     pub fn key_place(&self, key: usize, #[comptime] config: Flash) -> (usize, usize) {
         if comptime![config.variant.page_tokens().is_some()] {

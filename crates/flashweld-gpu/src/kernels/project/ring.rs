@@ -61,7 +61,7 @@ impl Ring {
                     ptx::barrier_init(full(ring.barriers, stage), 1u32);
                     ptx::barrier_init(empty(ring.barriers, stage), comptime![config.teams as u32]);
                 }
-                ptx::publish_barriers();
+                ptx::publish_shared();
             }
             sync_cube();
         }

@@ -8,7 +8,7 @@ use crate::{
     kernels::{U2, U4},
 };
 
-/// Makes an 8-byte barrier whose phases each take `arrivals`. [`publish_barriers`] must follow.
+/// Makes an 8-byte barrier whose phases each take `arrivals`. [`publish_shared`] must follow.
 #[cube]
 pub fn barrier_init(barrier: u32, arrivals: u32) {
     let barrier = now::<u32>(barrier);
@@ -58,7 +58,7 @@ pub fn sleep(#[comptime] nanoseconds: u32) {
 
 /// Orders this unit's shared-memory writes before what the copy engine and the tensor cores do next.
 #[cube]
-pub fn publish_barriers() {
+pub fn publish_shared() {
     gpu_asm!("fence.proxy.async.shared::cta;");
 }
 

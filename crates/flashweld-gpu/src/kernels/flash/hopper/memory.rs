@@ -75,7 +75,7 @@ impl Memory {
                     comptime![config.warps as u32],
                 );
             }
-            ptx::publish_barriers();
+            ptx::publish_shared();
         }
         sync_cube();
         Memory { stages: start, barriers, tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize) }

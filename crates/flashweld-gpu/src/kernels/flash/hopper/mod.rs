@@ -281,7 +281,7 @@ impl Consumer {
                         );
                     }
                 }
-                ptx::publish_barriers();
+                ptx::publish_shared();
                 ptx::named_sync(CONSUMER_BARRIERS + self.group, WARPGROUP);
             }
         }
