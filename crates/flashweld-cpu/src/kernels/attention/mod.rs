@@ -28,7 +28,7 @@ use half::{bf16, f16};
 use self::{
     format::{Format, Multiplier, Widened},
     merge::Merge,
-    schedule::{Blocking, MAX_SPLITS, SUBTILE_ROWS, Tile, Tiles},
+    schedule::{Blocking, FEW_ROWS, MAX_SPLITS, SUBTILE_ROWS, Tile, Tiles},
     softmax::Denominator,
     tensors::Tensors,
     worker::Worker,
@@ -164,11 +164,12 @@ impl<F: Format> Routine for Planned<F> {
             Algorithm::Tiled => "tiled",
             Algorithm::Flash => "flash",
         };
-        format!(
-            "{algorithm}, {} products, {tile_rows} rows × {block_keys} keys, subtiles: {}, splits of the keys: {splits}",
-            F::Multiplier::NAME,
-            tile_rows.div_ceil(SUBTILE_ROWS)
-        )
+        let tiles = if tile_rows <= FEW_ROWS {
+            "keys read in place".into()
+        } else {
+            format!("{tile_rows} rows × {block_keys} keys, subtiles: {}", tile_rows.div_ceil(SUBTILE_ROWS))
+        };
+        format!("{algorithm}, {} products, {tiles}, splits of the keys: {splits}", F::Multiplier::NAME)
     }
 
     fn scratch_bytes(&self) -> usize {
