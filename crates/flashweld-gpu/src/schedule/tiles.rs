@@ -77,8 +77,9 @@ fn mma(base: Flash, subtiled: bool) -> Flash {
 fn hopper(base: Flash, subtiled: bool) -> Flash {
     let Flash { variant, slice, pipelined, .. } = base;
     let masked = variant.mask.is_some();
-    // A lane holds its outputs, a block's scores, the last block's probabilities, and its mask, read 32 keys at a time.
-    let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 } else { 0 };
+    // A lane holds its outputs, a block's scores, the last block's probabilities, and its mask with the addresses.
+    let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 + 8 } else { 0 };
+    // A mask is read 32 keys at a time.
     let blocks = (32..=MAX_BLOCK).rev().step_by(if masked { 32 } else { 16 });
     let candidates = blocks.filter(|&block| registers(block) <= TILE_REGISTERS).flat_map(|block| {
         // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.

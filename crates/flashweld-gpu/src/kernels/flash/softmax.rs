@@ -116,7 +116,8 @@ impl Softmax {
         }
         let unit = deferred_scale(config) * LOG2_E;
         let mut exponents = Array::<f32>::new(rows);
-        let mut large = false;
+        let mut subtracted = Array::<f32>::new(rows);
+        let mut any_large = false;
         #[unroll]
         for row in 0..rows {
             let top = across_lanes::<f32>(max(largest[2 * row], largest[2 * row + 1]), 1usize, 4usize, Reduce::Max);
@@ -125,15 +126,17 @@ impl Softmax {
             self.levels[row] = select(rises, top, old);
             self.carried[row] = select(rises, probability(old, top, config), 1.0f32);
             self.sums[row] *= self.carried[row];
-            exponents[row] = finite(self.levels[row], config) * unit;
-            large = large || exponents[row].abs() > LARGE_EXPONENT;
+            // Each row decides for itself, so that its bits do not depend on the lane's other rows.
+            let level = finite(self.levels[row], config);
+            let large = (level * unit).abs() > LARGE_EXPONENT;
+            exponents[row] = select(large, 0.0f32, level * unit);
+            subtracted[row] = select(large, level, 0.0f32);
+            any_large = any_large || large;
         }
-        if large {
+        if any_large {
             #[unroll]
             for index in 0..comptime![config.lane_scores()] {
-                let row = comptime![place(index, config.block).0];
-                scores[index] -= finite(self.levels[row], config);
-                exponents[row] = 0.0;
+                scores[index] -= subtracted[comptime![place(index, config.block).0]];
             }
         }
         #[unroll]
