@@ -15,6 +15,8 @@ const PORTABLE_BYTES: usize = 110 << 10;
 /// The registers that a `wgmma` lane has for its tiles.
 const TILE_REGISTERS: usize = 192;
 const MAX_BLOCK: usize = 128;
+/// With 128 keys, the code that applies a mask spills.
+const MAX_MASKED_BLOCK: usize = 96;
 const MAX_STAGES: usize = 4;
 /// The rows of the swizzle's pattern, which a copy must not start within.
 const SWIZZLE_ROWS: usize = 8;
@@ -77,10 +79,10 @@ fn mma(base: Flash, subtiled: bool) -> Flash {
 fn hopper(base: Flash, subtiled: bool) -> Flash {
     let Flash { variant, slice, pipelined, .. } = base;
     let masked = variant.mask.is_some();
-    // A lane holds its outputs, a block's scores, the last block's probabilities, and its mask with the addresses.
-    let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 + 8 } else { 0 };
+    // A lane holds its outputs, a block's scores, the last block's probabilities, and its mask.
+    let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 } else { 0 };
     // A mask is read 32 keys at a time.
-    let blocks = (32..=MAX_BLOCK).rev().step_by(if masked { 32 } else { 16 });
+    let blocks = if masked { (32..=MAX_MASKED_BLOCK).rev().step_by(32) } else { (32..=MAX_BLOCK).rev().step_by(16) };
     let candidates = blocks.filter(|&block| registers(block) <= TILE_REGISTERS).flat_map(|block| {
         // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.
         let queries_in_registers = pipelined && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
