@@ -155,13 +155,14 @@ impl Queue for CudaQueue {
     unsafe fn write(&self, target: &Span, source: &[u8]) -> Result<()> {
         let _current = self.context.enter()?;
         // The driver has staged pageable memory by the time that it returns, but it reads pinned memory later.
-        let mut kind = 0u32;
+        const PAGEABLE: u32 = 0;
+        let mut kind = PAGEABLE;
         // SAFETY: the attribute is an integer, the lengths are equal, and `source` is not in use after the return.
         unsafe {
-            let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
-            let status = sys::cuPointerGetAttribute((&raw mut kind).cast(), attribute, source.as_ptr() as u64);
+            let mut attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+            call!(cuPointerGetAttributes(1, &mut attribute, &mut (&raw mut kind).cast(), source.as_ptr() as u64))?;
             call!(cuMemcpyHtoDAsync_v2(target.address(), source.as_ptr().cast(), source.len(), self.stream))?;
-            if status == sys::CUresult::CUDA_SUCCESS { self.synchronize() } else { Ok(()) }
+            if kind != PAGEABLE { self.synchronize() } else { Ok(()) }
         }
     }
 

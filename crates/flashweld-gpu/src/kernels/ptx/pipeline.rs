@@ -22,7 +22,7 @@ pub fn barrier_arrive(barrier: u32) {
     gpu_asm!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(_) barrier);
 }
 
-/// One lane of the warp arrives, after what all of them did before.
+/// One lane of the warp arrives for all of them.
 #[cube]
 pub fn barrier_arrive_once(barrier: u32) {
     let barrier = now::<u32>(barrier);

@@ -192,6 +192,7 @@ impl Pipe {
 
     /// Says that this warp has read the stage, and moves on.
     pub fn release(&mut self) {
+        sync_plane();
         ptx::barrier_arrive_once(self.full() + 8);
         self.next();
     }
