@@ -8,6 +8,7 @@ mod graphs;
 mod matmul;
 mod merge;
 mod qkv;
+mod runtime;
 mod shapes;
 mod tokens;
 
@@ -33,6 +34,7 @@ pub fn cases() -> Vec<Case> {
         matmul::cases,
         tokens::cases,
         activations::cases,
+        runtime::cases,
     ];
     families.into_iter().flat_map(|family| family()).collect()
 }

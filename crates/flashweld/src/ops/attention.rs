@@ -90,6 +90,21 @@ impl Plan<Attention> {
 }
 
 /// Plans and runs an [`Attention`] that needs only queries, keys and values, into a new buffer.
+///
+/// ```
+/// use flashweld::{Attention, Buffer, Device, Dtype, Window, attention};
+///
+/// let device = Device::cpu(None)?;
+/// let stream = device.stream()?;
+/// let zeros = Buffer::from_slice(&device, &[0.0f32; 2])?;
+/// let values = Buffer::from_slice(&device, &[2.0f32, 4.0])?;
+///
+/// // One sequence of two tokens, with one head of one dimension.
+/// let causal = Attention { window: Window::CAUSAL, ..Attention::new(Dtype::F32, 1, [2, 2], 1, 1) };
+/// let output = attention(&stream, causal, [zeros.view(), zeros.view(), values.view()])?;
+/// assert_eq!(stream.to_vec(output.view())?, [2.0, 3.0]);
+/// # Ok::<(), flashweld::Error>(())
+/// ```
 pub fn attention<T: Element>(stream: &Stream, descriptor: Attention, inputs: [View<'_, T>; 3]) -> Result<Buffer<T>> {
     let device = stream.device();
     let plan = Plan::attention(device, descriptor)?;
