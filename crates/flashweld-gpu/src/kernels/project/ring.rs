@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use flashweld_core::operand::Role;
 
 use super::{
-    config::{BARRIER_BYTES, Project, TEAM},
+    config::{BARRIER_BYTES, Project},
     locate,
 };
 use crate::kernels::{
@@ -59,7 +59,7 @@ impl Ring {
                 #[unroll]
                 for stage in 0..comptime![config.stages as u32] {
                     ptx::barrier_init(full(ring.barriers, stage), 1u32);
-                    ptx::barrier_init(empty(ring.barriers, stage), comptime![config.teams as u32]);
+                    ptx::barrier_init(empty(ring.barriers, stage), comptime![config.unit_count() as u32]);
                 }
                 ptx::publish_shared();
             }
@@ -121,12 +121,9 @@ impl Ring {
         self.stage as usize * comptime![config.stage_bytes() / 16]
     }
 
-    /// Says that the team has read the stage.
+    /// Says that this unit has read the stage.
     pub fn release(&mut self, #[comptime] config: Project) {
-        sync_plane();
-        if unit() % TEAM == 0 {
-            ptx::barrier_arrive(empty(self.barriers, self.stage));
-        }
+        ptx::barrier_arrive(empty(self.barriers, self.stage));
         self.next(config);
     }
 }

@@ -19,6 +19,8 @@ const ALIGNMENT: usize = 8 * ROW_BYTES;
 const TILE_WORDS: usize = 16;
 /// A stage has a barrier for being full, then one for being empty.
 const BARRIER_PAIR_BYTES: usize = 16;
+/// Every unit reads Q and the tile itself, and so arrives itself. `wgmma` reads the other stages for a whole warp.
+const QUERY_PAIR: usize = 0;
 
 /// Where a pipe is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -33,7 +35,7 @@ pub struct Layout {
 impl Layout {
     pub fn of(tensor: Tensor, config: &Flash, stages: usize) -> Self {
         let boxes = config.variant.qk_dim.div_ceil(BOX_COLUMNS);
-        let queries = Self { rows: config.tile_rows(), boxes, stages: 1, offset: 0, first_pair: 0 };
+        let queries = Self { rows: config.tile_rows(), boxes, stages: 1, offset: 0, first_pair: QUERY_PAIR };
         let keys = Self { rows: config.block, boxes, stages, offset: queries.end(), first_pair: 1 };
         let boxes = config.slice.div_ceil(BOX_COLUMNS);
         [queries, keys, Self { boxes, offset: keys.end(), first_pair: 1 + stages, ..keys }][tensor as usize]
@@ -72,7 +74,7 @@ impl Memory {
                 ptx::barrier_init(barriers + comptime![(pair * BARRIER_PAIR_BYTES) as u32], 1u32);
                 ptx::barrier_init(
                     barriers + comptime![(pair * BARRIER_PAIR_BYTES + 8) as u32],
-                    comptime![config.warps as u32],
+                    comptime![config.warps as u32 * if pair == QUERY_PAIR { 32 } else { 1 }],
                 );
             }
             ptx::publish_shared();
@@ -192,8 +194,11 @@ impl Pipe {
 
     /// Says that this warp has read the stage, and moves on.
     pub fn release(&mut self) {
-        sync_plane();
-        ptx::barrier_arrive_once(self.full() + 8);
+        if comptime![self.layout.first_pair == QUERY_PAIR] {
+            ptx::barrier_arrive(self.full() + 8);
+        } else {
+            ptx::barrier_arrive_once(self.full() + 8);
+        }
         self.next();
     }
 
