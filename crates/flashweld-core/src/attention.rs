@@ -3,13 +3,16 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use crate::{Result, op::MAX_HEAD_DIM, operand::MAX_ELEMENTS, require};
+use crate::{
+    Result,
+    op::{MAX_HEAD_DIM, MAX_HEADS, validate_groups},
+    operand::MAX_ELEMENTS,
+    require,
+};
 
 const OP: &str = "attention";
 /// The most sequences, queries or keys, so that sums and differences of positions fit 32 bits.
 pub const MAX_LENGTH: usize = 1 << 28;
-/// The most heads.
-const MAX_HEADS: usize = 1 << 12;
 /// The largest scale or soft cap, far enough from the ends of f32 for their products and quotient.
 const MAX_FACTOR: f32 = 1e15;
 /// The most scores that [`Algorithm::Naive`] keeps: 8 GiB of them.
@@ -376,11 +379,7 @@ impl Attention {
         ] {
             require!(OP, (1..=limit).contains(&size), "there must be 1 to {limit} {name}, not {size}");
         }
-        require!(
-            OP,
-            kv_heads > 0 && heads.is_multiple_of(kv_heads),
-            "{heads} query heads do not divide among {kv_heads} KV heads"
-        );
+        validate_groups(OP, heads, kv_heads)?;
         let rows = (self.total_queries() + self.batch).saturating_mul(heads);
         require!(
             OP,

@@ -1,9 +1,6 @@
 use std::fmt;
 
-use crate::{Error, Result, WeightType, layout::Layout, require};
-
-/// The most rows or columns that a weight matrix may have.
-const MAX_EXTENT: usize = 1 << 24;
+use crate::{Error, Result, WeightType, layout::Layout, op::MAX_WIDTH, require};
 
 /// The type and size of a weight matrix. It maps `columns` inputs to `rows` outputs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,8 +24,8 @@ impl MatrixShape {
         let Self { weight_type, rows, columns } = *self;
         require!(
             op,
-            [rows, columns].iter().all(|extent| (1..=MAX_EXTENT).contains(extent)),
-            "a matrix has 1 to {MAX_EXTENT} rows and columns, not {rows} × {columns}"
+            [rows, columns].iter().all(|extent| (1..=MAX_WIDTH).contains(extent)),
+            "a matrix has 1 to {MAX_WIDTH} rows and columns, not {rows} × {columns}"
         );
         let block = weight_type.block_weights();
         require!(op, columns.is_multiple_of(block), "{weight_type} needs a multiple of {block} columns, not {columns}");

@@ -18,9 +18,10 @@ pub const NO_POSITION: u32 = u32::MAX;
 pub const MAX_TOKENS: usize = 1 << 20;
 /// The largest head dimension.
 pub const MAX_HEAD_DIM: usize = 512;
-/// The most heads, and the widest row of any op.
-const MAX_HEADS: usize = 1 << 12;
-const MAX_WIDTH: usize = 1 << 24;
+/// The most heads.
+pub(crate) const MAX_HEADS: usize = 1 << 12;
+/// The widest row of any op, and so the most rows or columns of a matrix.
+pub(crate) const MAX_WIDTH: usize = 1 << 24;
 
 /// An op with all its sizes.
 #[derive(Debug, Clone, PartialEq)]
@@ -171,7 +172,7 @@ impl Heads {
     pub fn validate(&self, op: &'static str) -> Result<()> {
         let Self { query, kv, dim } = *self;
         require!(op, (1..=MAX_HEADS).contains(&query), "there must be 1 to {MAX_HEADS} query heads, not {query}");
-        require!(op, kv > 0 && query.is_multiple_of(kv), "{query} query heads do not divide among {kv} KV heads");
+        validate_groups(op, query, kv)?;
         require!(
             op,
             (2..=MAX_HEAD_DIM).contains(&dim) && dim.is_multiple_of(2),
@@ -335,6 +336,11 @@ impl Op {
         }
         Ok(())
     }
+}
+
+pub(crate) fn validate_groups(op: &'static str, query: usize, kv: usize) -> Result<()> {
+    require!(op, kv > 0 && query.is_multiple_of(kv), "{query} query heads do not divide among {kv} KV heads");
+    Ok(())
 }
 
 fn validate_width(op: &'static str, width: usize) -> Result<()> {

@@ -82,8 +82,9 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
 
     let tiling = Tiling::new(attention, config.tile_rows());
     let naive = config.level == Level::Naive;
-    let splits = (target.processors / items(&config)).clamp(1, most_splits(&config));
-    let total = items(&config) * splits;
+    let unsplit = tiling.count() * config.slices();
+    let splits = (target.processors / unsplit).clamp(1, most_splits(&config));
+    let total = unsplit * splits;
 
     let mut schedule = Schedule::default();
     let rows = attention.total_queries() * attention.heads;
@@ -115,8 +116,7 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
             (rows * variant.v_dim).div_ceil(PLAIN_UNITS),
             attention.total_queries(),
         )));
-    }
-    if !naive {
+    } else if !naive {
         schedule.spares.push(Arc::new(merge));
     }
     if attention.subtiling == Switch::Auto && subtiles_can_pay {
