@@ -4,7 +4,7 @@ use std::{any::Any, fmt, sync::Arc};
 
 use crate::{
     Result,
-    op::Op,
+    op::{MatmulKernel, Op, Projection, Rounding},
     operand::{Operands, Span},
 };
 
@@ -85,6 +85,12 @@ pub trait Backend: Send + Sync {
 
     /// Chooses and compiles the kernel of a valid op. Planning the same op again is cheap.
     fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>>;
+
+    /// The kernels that are worth timing for a valid projection, beginning with the one that `Auto` is. A device that
+    /// has no choice to make gives none.
+    fn matmul_kernels(&self, _projection: &Projection) -> Vec<MatmulKernel> {
+        Vec::new()
+    }
 }
 
 /// An allocation, which is freed when it is dropped and no work uses it.
@@ -103,6 +109,9 @@ pub trait Kernel: Any + Send + Sync {
 
     /// The bytes of [`crate::operand::Role::Scratch`] that it needs.
     fn scratch_bytes(&self) -> usize;
+
+    /// What it rounds, if it is a projection.
+    fn rounding(&self) -> Rounding;
 }
 
 /// A kernel with its operands.

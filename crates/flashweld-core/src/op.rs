@@ -37,6 +37,8 @@ pub enum Op {
     Quantize { tokens: usize, width: usize },
     /// `x * weight / sqrt(mean(x²) + epsilon)`.
     RmsNorm { tokens: usize, width: usize, epsilon: f32 },
+    /// Rounds each element to another type, to nearest. One of the two types is f32.
+    Cast { elements: usize, from: Dtype, to: Dtype },
     /// Each token's query attends to cached keys `0..=position`. A token at [`NO_POSITION`] gets zeros, and one whose
     /// position is past its page table, or whose pages are not all in the pool, gets NaN.
     Attend { tokens: usize, heads: Heads, scale: f32 },
@@ -57,8 +59,7 @@ pub enum Op {
 /// The output words of [`Op::Scan`], whose input is a multiple of this many.
 pub const SCAN_OUTPUTS: usize = 4096;
 
-/// Matrices of equal width times the same activations. Quantized matrices multiply the Q8_1 form of the input, and
-/// float matrices the floats.
+/// Matrices of equal width times the same activations, which the kernel may round as its [`Rounding`] says.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Projection {
     /// The columns of activations.
@@ -94,10 +95,39 @@ pub enum MatmulKernel {
     /// The fastest that the device has.
     #[default]
     Auto,
+    /// The kernel for a few tokens, which streams the weights once for every four. On the CPU it is `Auto`.
+    Streaming,
+    /// The kernel on a GPU's matrix instructions. A tiling that the device does not offer is refused.
+    Tiled(Tiling),
     /// The kernel that needs no special hardware, which GPUs older than NVIDIA's Hopper get. On the CPU it is `Auto`.
     Portable,
     /// A baseline for benchmarks: one thread an output, one weight at a time, with activations left as floats.
     Naive,
+}
+
+/// How [`MatmulKernel::Tiled`] divides its work.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tiling {
+    /// The weight rows of a tile.
+    pub rows: usize,
+    /// The tokens of a tile.
+    pub tokens: usize,
+    /// The multiprocessors that divide among them the columns of the tiles that do not fill a wave.
+    pub sharers: usize,
+}
+
+/// What a projection's kernel rounds before it multiplies. Sums are always f32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Rounding {
+    /// Nothing.
+    None,
+    /// Quantized matrices multiply the Q8_1 form of the activations, and float matrices the floats.
+    Q8_1,
+    /// Each token is scaled by a power of two, which puts its largest activation in [2¹⁴, 2¹⁵), and is rounded to f16.
+    /// A group's scale and minimum are rounded to f16, and so is each weight that is made of them.
+    F16,
+    /// The same scaling, with activations rounded to bf16. All the matrices are BF16, and stay exact.
+    BF16,
 }
 
 /// What a projection does with its products.
@@ -150,6 +180,8 @@ pub struct QkvEpilogue {
     /// Whether K and V go to the paged f16 cache, not to f32 outputs. A token whose position is past its page table,
     /// or whose page is not in the pool, is not cached.
     pub cache: bool,
+    /// The consecutive tokens that share a row of the page table: 1 when decoding, and all of them for a prompt.
+    pub sequence_tokens: usize,
 }
 
 impl Heads {
@@ -194,7 +226,7 @@ impl QkvEpilogue {
 
 impl Epilogue {
     /// Checks that products of these widths suit the epilogue.
-    pub fn validate(&self, op: &'static str, rows: &[usize]) -> Result<()> {
+    pub fn validate(&self, op: &'static str, tokens: usize, rows: &[usize]) -> Result<()> {
         match self {
             Self::Store | Self::Add => require!(op, rows.len() == 1, "needs one matrix, not {}", rows.len()),
             Self::Gate(_) => require!(
@@ -202,8 +234,13 @@ impl Epilogue {
                 matches!(rows, [gate, up] if gate == up),
                 "gate and up must have the same number of rows, not {rows:?}"
             ),
-            Self::Qkv(QkvEpilogue { heads, rope, .. }) => {
+            Self::Qkv(QkvEpilogue { heads, rope, sequence_tokens: each, .. }) => {
                 heads.validate(op)?;
+                require!(
+                    op,
+                    *each > 0 && tokens.is_multiple_of(*each),
+                    "{tokens} tokens do not make sequences of {each} each"
+                );
                 let widths = heads.widths();
                 require!(op, rows == widths, "Q, K and V have {rows:?} rows, but {heads:?} needs {widths:?}");
                 if let Some(Rope { rotary_dim, .. }) = *rope {
@@ -232,7 +269,7 @@ impl Projection {
     }
 
     fn validate(&self, op: &'static str) -> Result<()> {
-        self.epilogue.validate(op, &self.rows())?;
+        self.epilogue.validate(op, self.tokens, &self.rows())?;
         for matrix in &self.matrices {
             matrix.validate(op)?;
             let (columns, first) = (matrix.columns, self.columns());
@@ -267,6 +304,7 @@ impl Op {
             Self::Finish { .. } => "gate",
             Self::Quantize { .. } => "quantize",
             Self::RmsNorm { .. } => "RMSNorm",
+            Self::Cast { .. } => "cast",
             Self::Attend { .. } => "decode attention",
             Self::Attention(_) => "attention",
             Self::Merge { .. } => "merge attention",
@@ -286,7 +324,7 @@ impl Op {
             | Self::Attend { tokens, .. }
             | Self::Embed { tokens, .. }
             | Self::Sample { tokens, .. } => tokens,
-            Self::Attention(_) | Self::Merge { .. } | Self::Scan { .. } => 1,
+            Self::Cast { .. } | Self::Attention(_) | Self::Merge { .. } | Self::Scan { .. } => 1,
         }
     }
 
@@ -297,7 +335,7 @@ impl Op {
         match *self {
             Self::Project(ref projection) => projection.validate(op)?,
             Self::Finish { ref rows, epilogue, .. } => {
-                epilogue.validate(op, rows)?;
+                epilogue.validate(op, tokens, rows)?;
                 validate_width(op, rows[0])?;
             }
             Self::Quantize { width, .. } => {
@@ -307,6 +345,11 @@ impl Op {
             Self::RmsNorm { width, epsilon, .. } => {
                 validate_width(op, width)?;
                 validate_epsilon(op, epsilon)?;
+            }
+            Self::Cast { elements, from, to } => {
+                require!(op, elements > 0, "there must be at least one element");
+                let one_is_f32 = (from == Dtype::F32) != (to == Dtype::F32);
+                require!(op, one_is_f32, "converts between f32 and a 16-bit type, not from {from:?} to {to:?}");
             }
             Self::Attend { heads, scale, .. } => {
                 heads.validate(op)?;

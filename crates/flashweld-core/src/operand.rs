@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// The bytes of [`Role::Counters`].
-pub const COUNTER_BYTES: usize = 4096;
+pub const COUNTER_BYTES: usize = 16384;
 /// The most elements in one operand, so that GPU kernels can index with 32 bits. Weights count 16 bytes as one.
 pub const MAX_ELEMENTS: usize = u32::MAX as usize;
 
@@ -34,7 +34,7 @@ pub enum Role {
     Turns,
     /// A u32 for each token: its position, or the counter of its draw.
     Positions,
-    /// u32 page numbers: an equally long row for each token.
+    /// u32 page numbers: an equally long row for each token, or for each sequence.
     PageTable,
     /// u32 token ids.
     Tokens,
@@ -288,6 +288,12 @@ impl Op {
             Self::RmsNorm { width, .. } => {
                 vec![floats(Role::Input, width), Need::words(Role::Norm, width), floats(Role::Output, width)]
             }
+            Self::Cast { elements, from, to } => {
+                vec![
+                    Need::exactly(Role::Input, from.bytes(), elements),
+                    Need::exactly(Role::Output, to.bytes(), elements),
+                ]
+            }
             Self::Attend { heads, .. } => {
                 let width = heads.widths()[0];
                 let own = [floats(Role::Input, width), floats(Role::Output, width), floats(Role::Positions, 1)];
@@ -339,12 +345,12 @@ fn attention_needs(attention: &Attention) -> Vec<Need> {
 
 fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {
     let mut needs = vec![Need::words(Role::Output, tokens * rows)];
-    if let Epilogue::Qkv(QkvEpilogue { heads, bias, rope, cache }) = epilogue {
+    if let Epilogue::Qkv(QkvEpilogue { heads, bias, rope, cache, sequence_tokens }) = epilogue {
         needs.extend(bias.then(|| Need::words(Role::Bias, heads.widths().iter().sum())));
         needs.extend(rope.map(|rope| Need::words(Role::Turns, rope.rotary_dim / 2)));
         needs.extend((cache || rope.is_some()).then(|| Need::words(Role::Positions, tokens)));
         if cache {
-            needs.extend(cache_needs(heads, tokens));
+            needs.extend(cache_needs(heads, tokens / sequence_tokens));
         } else {
             needs.extend([Role::Keys, Role::Values].map(|role| Need::words(role, tokens * heads.widths()[1])));
         }
@@ -353,7 +359,7 @@ fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {
 }
 
 /// The two pools hold the same number of pages, which the caller checks.
-fn cache_needs(heads: Heads, tokens: usize) -> [Need; 3] {
+fn cache_needs(heads: Heads, table_rows: usize) -> [Need; 3] {
     let pool = |role| Need::exactly(role, 2, heads.page_elements()).repeated();
-    [pool(Role::Keys), pool(Role::Values), Need::words(Role::PageTable, tokens).repeated()]
+    [pool(Role::Keys), pool(Role::Values), Need::words(Role::PageTable, table_rows).repeated()]
 }

@@ -9,7 +9,7 @@ use std::{
 use flashweld_core::{
     Error, Result,
     backend::{Backend, Call, DeviceInfo, DeviceKind, Kernel, Memory, Queue},
-    op::Op,
+    op::{Op, Rounding},
     operand::Span,
 };
 
@@ -108,6 +108,10 @@ impl Kernel for CpuKernel {
 
     fn scratch_bytes(&self) -> usize {
         self.routine.scratch_bytes()
+    }
+
+    fn rounding(&self) -> Rounding {
+        self.routine.rounding()
     }
 }
 

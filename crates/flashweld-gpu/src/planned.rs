@@ -10,6 +10,7 @@ use std::{
 use flashweld_core::{
     Result,
     backend::{Call, Kernel},
+    op::Rounding,
 };
 
 use crate::{
@@ -73,5 +74,9 @@ impl<K: Send + Sync + 'static> Kernel for Planned<K> {
 
     fn scratch_bytes(&self) -> usize {
         self.schedule.scratch_bytes
+    }
+
+    fn rounding(&self) -> Rounding {
+        self.schedule.rounding.unwrap_or(Rounding::None)
     }
 }

@@ -86,7 +86,7 @@ impl Config {
     }
 
     pub(crate) fn qkv_epilogue(&self) -> QkvEpilogue {
-        QkvEpilogue { heads: self.heads, bias: self.qkv_bias, rope: Some(self.rope), cache: true }
+        QkvEpilogue { heads: self.heads, bias: self.qkv_bias, rope: Some(self.rope), cache: true, sequence_tokens: 1 }
     }
 
     /// Refuses values that no tensor's shape would contradict.

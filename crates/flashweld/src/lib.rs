@@ -35,6 +35,7 @@
 //! | [`DecodeAttention`] | One query a token over a paged f16 cache |
 //! | [`Quantize`] | Activations to Q8_1, which the projections also accept |
 //! | [`RmsNorm`], [`Gate`], [`RopeCache`] | The parts of the fused ops, on their own |
+//! | [`Cast`] | f32 to a 16-bit type and back, around [`Attention`] |
 //! | [`Embed`], [`Sample`] | Token ids to activations, and logits to token ids |
 //! | [`Scan`] | A plain read, to measure the device's bandwidth |
 
@@ -54,7 +55,7 @@ pub use flashweld_core::{
         Switch, Window,
     },
     backend::{DeviceInfo, DeviceKind},
-    op::{Activation, Heads, InputForm, MatmulKernel, NO_POSITION, PAGE_TOKENS, QkvEpilogue},
+    op::{Activation, Heads, InputForm, MatmulKernel, NO_POSITION, PAGE_TOKENS, QkvEpilogue, Rounding, Tiling},
     sampling::Sampling,
 };
 pub use flashweld_cpu::InstructionSet;

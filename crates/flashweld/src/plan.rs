@@ -7,7 +7,7 @@ use flashweld_core::{
     operand::{COUNTER_BYTES, Need, Operands, Role},
 };
 
-use crate::{Buffer, Device, Error, Result, Stream, View};
+use crate::{Buffer, Device, Error, Result, Rounding, Stream, View};
 
 /// A descriptor `D` with its compiled kernel. It is immutable, and any number of threads and streams can run it.
 #[derive(Clone)]
@@ -58,6 +58,11 @@ impl<D> Plan<D> {
     /// The kernel launches of one run.
     pub fn launches(&self) -> usize {
         self.kernel.launches()
+    }
+
+    /// What the kernel of a projection rounds before it multiplies. Other ops give [`Rounding::None`].
+    pub fn rounding(&self) -> Rounding {
+        self.kernel.rounding()
     }
 
     /// The size of the [`Workspace`] that a run needs.

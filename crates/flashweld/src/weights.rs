@@ -42,7 +42,11 @@ pub struct QkvWeights([Weights; 3]);
 impl QkvWeights {
     /// Repacks Q, K and V, as their file holds them, for plans with the heads and RoPE of `epilogue`.
     pub fn new(device: &Device, matrices: [Matrix<'_>; 3], epilogue: &QkvEpilogue) -> Result<Self> {
-        Epilogue::Qkv(*epilogue).validate("QKV", &matrices.map(|matrix| matrix.shape().rows))?;
+        Epilogue::Qkv(*epilogue).validate(
+            "QKV",
+            epilogue.sequence_tokens,
+            &matrices.map(|matrix| matrix.shape().rows),
+        )?;
         let weights = |index: usize| Weights::ordered(device, matrices[index], epilogue.row_order(index));
         Ok(Self([weights(0)?, weights(1)?, weights(2)?]))
     }

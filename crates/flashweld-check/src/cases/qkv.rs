@@ -84,7 +84,7 @@ pub(super) fn cases() -> Vec<Case> {
 pub(super) fn epilogue(heads: [usize; 3], rope: Option<(RopePairing, usize)>, bias: bool, cache: bool) -> QkvEpilogue {
     let [query, kv, dim] = heads;
     let rope = rope.map(|(pairing, rotary_dim)| Rope { pairing, rotary_dim });
-    QkvEpilogue { heads: Heads { query, kv, dim }, bias, rope, cache }
+    QkvEpilogue { heads: Heads { query, kv, dim }, bias, rope, cache, sequence_tokens: 1 }
 }
 
 pub(super) fn shapes(types: [WeightType; 3], columns: usize, heads: Heads) -> [MatrixShape; 3] {

@@ -54,7 +54,7 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
     let (kernel, heads) = (kernel.into(), Heads { query: args.heads, kv: args.kv_heads, dim: args.head_dim });
     heads.validate("QKV")?;
     let rope = Some(Rope { pairing: RopePairing::Halves, rotary_dim: heads.dim });
-    let epilogue = QkvEpilogue { heads, bias: true, rope, cache: true };
+    let epilogue = QkvEpilogue { heads, bias: true, rope, cache: true, sequence_tokens: 1 };
     let runs: Vec<_> = args.types.iter().flat_map(|&kind| tokens.iter().map(move |&tokens| (kind, tokens))).collect();
     let chain = |matrices: &[MatrixShape], tokens| UnfusedPlans::new(device, matrices, tokens, NORMED, kernel);
 

@@ -140,7 +140,7 @@ impl<S: Simd> Routine for Attend<S> {
             keys,
             values: views.read(Role::Values),
             positions: views.read(Role::Positions),
-            page_table: PageTable::new(views, self.tokens, keys.len() / self.heads.page_elements()),
+            page_table: PageTable::new(views, self.tokens, 1, keys.len() / self.heads.page_elements()),
         };
         let (states, output) = (views.scratch::<Vector>(), views.write::<f32>(Role::Output));
         let (group, state_len) = (self.heads.group(), state_len(self.heads.dim));

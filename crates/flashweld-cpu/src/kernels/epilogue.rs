@@ -74,8 +74,8 @@ impl<'a> Outputs<'a> {
     pub fn new(views: Views<'a>, products: &Products, tokens: usize) -> Self {
         let pools = [Role::Keys, Role::Values].map(|role| views.write(role));
         let page_table = match products.epilogue {
-            Epilogue::Qkv(QkvEpilogue { heads, cache: true, .. }) => {
-                Some(PageTable::new(views, tokens, pools[0].len() / heads.page_elements()))
+            Epilogue::Qkv(QkvEpilogue { heads, cache: true, sequence_tokens, .. }) => {
+                Some(PageTable::new(views, tokens, sequence_tokens, pools[0].len() / heads.page_elements()))
             }
             _ => None,
         };

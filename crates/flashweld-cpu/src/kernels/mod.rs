@@ -5,6 +5,7 @@
 mod activations;
 mod attend;
 mod attention;
+mod cast;
 mod embed;
 mod epilogue;
 mod naive;
@@ -16,7 +17,7 @@ mod scan;
 mod tile;
 
 use flashweld_core::{
-    op::{MatmulKernel, Op},
+    op::{MatmulKernel, Op, Rounding},
     operand::Operands,
 };
 
@@ -30,6 +31,11 @@ pub(crate) trait Routine: Send + Sync {
     /// The bytes of workspace that it needs.
     fn scratch_bytes(&self) -> usize {
         0
+    }
+
+    /// What it rounds before it multiplies.
+    fn rounding(&self) -> Rounding {
+        Rounding::None
     }
 
     /// About how many bytes of weights a run streams through.
@@ -68,6 +74,7 @@ impl<S: Simd> Planner for S {
             }
             Op::Quantize { tokens, width } => Box::new(activations::Quantize { simd, tokens, width }),
             Op::RmsNorm { tokens, width, epsilon } => Box::new(activations::RmsNorm { simd, tokens, width, epsilon }),
+            Op::Cast { from, to, .. } => cast::plan(from, to),
             Op::Attend { tokens, heads, scale } => Box::new(attend::Attend { simd, tokens, heads, scale }),
             Op::Embed { tokens, matrix } => Box::new(embed::Embed { tokens, matrix }),
             Op::Sample { tokens, vocabulary, sampling } => {

@@ -102,19 +102,21 @@ impl<'a, T: Pod> Target<'a, T> {
 pub(super) struct PageTable<'a> {
     entries: &'a [u32],
     row_len: usize,
+    sequence_tokens: usize,
     pool_pages: usize,
 }
 
 impl<'a> PageTable<'a> {
-    pub fn new(views: Views<'a>, tokens: usize, pool_pages: usize) -> Self {
+    pub fn new(views: Views<'a>, tokens: usize, sequence_tokens: usize, pool_pages: usize) -> Self {
         let entries = views.read(Role::PageTable);
-        Self { entries, row_len: entries.len() / tokens, pool_pages }
+        Self { entries, row_len: entries.len() / (tokens / sequence_tokens), sequence_tokens, pool_pages }
     }
 
     /// The entries of a token's row up to that of `position`, if the row is so long.
     #[inline]
     pub fn pages(&self, token: usize, position: u32) -> Option<&'a [u32]> {
-        self.entries[token * self.row_len..][..self.row_len].get(..=position as usize / PAGE_TOKENS)
+        self.entries[token / self.sequence_tokens * self.row_len..][..self.row_len]
+            .get(..=position as usize / PAGE_TOKENS)
     }
 
     /// Whether the pool has this page.

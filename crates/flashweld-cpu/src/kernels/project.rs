@@ -9,7 +9,7 @@ use std::ops::Range;
 use flashweld_core::{
     MatrixShape,
     layout::{GROUP_CODES, TILE_ROWS},
-    op::{InputForm, Projection},
+    op::{InputForm, Projection, Rounding},
     operand::{Operands, Role},
 };
 
@@ -152,6 +152,10 @@ impl<S: Simd> Routine for Project<S> {
         let activations = if self.block_stride == 0 { "float" } else { "Q8_1" };
         let (together, batch) = (self.tokens.min(TILE_TOKENS), self.batch);
         format!("tiles of {TILE_ROWS} rows × {together} of {batch} tokens a pass, on {activations} activations")
+    }
+
+    fn rounding(&self) -> Rounding {
+        Rounding::Q8_1
     }
 
     fn scratch_bytes(&self) -> usize {

@@ -14,7 +14,7 @@ use half::f16;
 use super::{
     Program,
     collective::token_and_item,
-    operands::{operand, read, token_count},
+    operands::{Setting, operand, read, setting, token_count},
     ptx,
 };
 use crate::Target;
@@ -27,6 +27,14 @@ pub struct Ending {
 }
 
 impl Ending {
+    /// The tokens of a sequence are a setting, so that a prompt's length never causes a compile.
+    pub fn new(mut epilogue: Epilogue, rows: usize) -> Self {
+        if let Epilogue::Qkv(qkv) = &mut epilogue {
+            qkv.sequence_tokens = qkv.sequence_tokens.min(2);
+        }
+        Self { epilogue, rows }
+    }
+
     pub fn gate(&self) -> Option<Activation> {
         if let Epilogue::Gate(activation) = self.epilogue { Some(activation) } else { None }
     }
@@ -132,10 +140,16 @@ impl Pair {
         let mut page = self.page;
         if comptime![self.ending.qkv().is_some_and(|qkv| qkv.cache)] {
             let table = operand::<u32>(Role::PageTable);
-            let width = table.len() / token_count();
+            let mut sequence = self.token;
+            let mut sequences = token_count();
+            if comptime![self.ending.qkv().unwrap().sequence_tokens > 1] {
+                sequence /= setting(Setting::SequenceTokens) as usize;
+                sequences /= setting(Setting::SequenceTokens) as usize;
+            }
+            let width = table.len() / sequences;
             let entry = self.position as usize / PAGE_TOKENS;
             if self.live && self.matrix != 0 && entry < width {
-                page = table[self.token * width + entry];
+                page = table[sequence * width + entry];
             }
         }
         page

@@ -9,6 +9,7 @@
 )]
 
 pub mod activations;
+pub mod cast;
 pub mod collective;
 pub mod decode_attention;
 pub mod epilogue;

@@ -33,6 +33,8 @@ pub enum Setting {
     /// f32: the logarithm of min-p.
     LogMinP,
     NoiseKey,
+    /// The tokens that share a row of the page table.
+    SequenceTokens,
     /// One that a family of kernels numbers for itself.
     Own(usize),
 }
@@ -44,7 +46,7 @@ impl Setting {
             Self::Cubes => 0,
             Self::Tokens => 1,
             Self::Real => 2,
-            Self::TopK => 3,
+            Self::TopK | Self::SequenceTokens => 3,
             Self::TopP => 4,
             Self::LogMinP => 5,
             Self::NoiseKey => 6,

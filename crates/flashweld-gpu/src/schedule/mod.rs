@@ -8,7 +8,7 @@ mod tiles;
 use std::sync::Arc;
 
 use flashweld_core::{
-    op::{Op, SCAN_OUTPUTS},
+    op::{Epilogue, Op, Rounding, SCAN_OUTPUTS},
     operand::{Operands, Role, Span},
 };
 
@@ -17,6 +17,7 @@ use crate::{
     kernels::{
         PLAIN_UNITS, Program,
         activations::{Quantize, RmsNorm},
+        cast::{self, Convert},
         epilogue::{Ending, Finish},
         operands::{SETTINGS, Setting},
         rows::Embed,
@@ -37,6 +38,8 @@ pub struct Schedule {
     pub spares: Vec<Arc<dyn Program>>,
     /// The scratch memory that they use.
     pub scratch_bytes: usize,
+    /// What a projection rounds.
+    pub rounding: Option<Rounding>,
     /// What was chosen, and why.
     pub description: String,
 }
@@ -96,6 +99,14 @@ impl Launch {
         self
     }
 
+    /// Sets what an [`Ending`] leaves to run time.
+    fn ending_with(self, epilogue: Epilogue) -> Self {
+        match epilogue {
+            Epilogue::Qkv(qkv) => self.with(Setting::SequenceTokens, qkv.sequence_tokens as u32),
+            _ => self,
+        }
+    }
+
     fn redirect(mut self, redirected: &[(Role, Scratch)]) -> Self {
         self.redirected.extend_from_slice(redirected);
         self
@@ -123,11 +134,15 @@ impl Schedule {
             Op::Project(ref projection) => project::schedule(projection, target),
             Op::Attend { heads, scale, .. } => decode_attention::schedule(heads, tokens, scale, target),
             Op::Finish { ref rows, epilogue, .. } => {
-                let ending = Ending { epilogue, rows: rows[0] };
-                Self::single(Launch::plain(Finish { ending, target }, ending.pairs(), tokens))
+                let ending = Ending::new(epilogue, rows[0]);
+                Self::single(Launch::plain(Finish { ending, target }, ending.pairs(), tokens).ending_with(epilogue))
             }
             Op::Quantize { width, .. } => Self::single(quantize(width, tokens, target)),
             Op::RmsNorm { width, epsilon, .. } => Self::single(rms_norm(width, tokens, epsilon, target)),
+            Op::Cast { elements, from, to } => {
+                let cubes = elements.div_ceil(cast::UNIT_ELEMENTS * PLAIN_UNITS);
+                Self::single(Launch::new(Convert { from, to, target }, cubes, elements))
+            }
             Op::Embed { matrix, .. } => {
                 Self::single(Launch::plain(Embed { matrix, target }, matrix.layout().groups(matrix.columns), tokens))
             }

@@ -2,7 +2,7 @@
 
 use flashweld_core::{
     layout::GROUP_CODES,
-    op::{InputForm, MatmulKernel, Projection},
+    op::{InputForm, MatmulKernel, Projection, Rounding},
     operand::Role,
 };
 
@@ -61,8 +61,10 @@ pub(super) fn schedule(projection: &Projection, target: Target) -> Schedule {
             schedule.launches.push(quantize(columns, tokens, target).redirect(&redirected));
         }
     }
-    let launch = Launch::new(config, config.cubes * tokens.div_ceil(config.tokens), tokens);
+    let launch =
+        Launch::new(config, config.cubes * tokens.div_ceil(config.tokens), tokens).ending_with(projection.epilogue);
     schedule.launches.push(launch.with(Setting::Real, epsilon.unwrap_or(0.0).to_bits()).redirect(&redirected));
+    schedule.rounding = Some(Rounding::Q8_1);
     schedule.description = describe(&config);
     schedule
 }
@@ -72,7 +74,7 @@ fn shape(projection: &Projection, staging: Staging, target: Target) -> Option<Pr
     let passes = projection.tokens.div_ceil(PASS_TOKENS);
     let base = Project {
         matrices: std::array::from_fn(|index| projection.matrices.get(index).copied()),
-        ending: Ending { epilogue: projection.epilogue, rows: projection.matrices[0].rows },
+        ending: Ending::new(projection.epilogue, projection.matrices[0].rows),
         staging,
         tokens: projection.tokens.div_ceil(passes),
         cubes: 1,
@@ -82,7 +84,7 @@ fn shape(projection: &Projection, staging: Staging, target: Target) -> Option<Pr
         lookahead: 0,
         target,
     };
-    if projection.kernel == MatmulKernel::Auto && target.has_hopper_pipeline() {
+    if projection.kernel != MatmulKernel::Portable && target.has_hopper_pipeline() {
         let cubes = base.bundles().min(target.processors);
         return with_ring(Project { cubes: if passes == 1 { target.grid(cubes) } else { cubes }, ..base });
     }

@@ -1,11 +1,11 @@
 use flashweld_core::{op::Op, operand::Role};
 
-use crate::{Device, Plan, Result, Stream, View, ViewMut, plan::Binder};
+use crate::{Device, Dtype, Element, Plan, Result, Stream, View, ViewMut, plan::Binder};
 
 /// The activations of a projection, in the [`crate::InputForm`] that it was planned for.
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
-    /// `tokens × columns` floats. Quantized weights multiply their Q8_1 form, which the kernel makes itself.
+    /// `tokens × columns` floats, which the kernel may round: see [`Plan::rounding`].
     Float(View<'a, f32>),
     /// Floats that go through RMSNorm first.
     Normed {
@@ -109,5 +109,41 @@ impl Plan<RmsNorm> {
         output: ViewMut<'_, f32>,
     ) -> Result<()> {
         self.bind().add(Role::Input, input)?.add(Role::Norm, norm)?.add(Role::Output, output.as_view())?.run(stream)
+    }
+}
+
+/// Converts between f32 and a 16-bit type, rounding to nearest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cast {
+    /// The length of the input, and of the output.
+    pub elements: usize,
+    /// The type of the input.
+    pub from: Dtype,
+    /// The type of the output.
+    pub to: Dtype,
+}
+
+impl Cast {
+    /// Validates the descriptor and compiles its kernel.
+    pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
+        Plan::new(device, self, &Op::Cast { elements: self.elements, from: self.from, to: self.to })
+    }
+}
+
+impl Plan<Cast> {
+    /// Converts `input` into `output`.
+    pub fn run<From: Element, To: Element>(
+        &self,
+        stream: &Stream,
+        input: View<'_, From>,
+        output: ViewMut<'_, To>,
+    ) -> Result<()> {
+        let (mut binder, Cast { from, to, .. }) = (self.bind(), *self.descriptor());
+        for (role, given, planned) in [(Role::Input, From::DTYPE, from), (Role::Output, To::DTYPE, to)] {
+            if given != planned {
+                return Err(binder.refuse(role, format!("is {given:?}, but the plan is for {planned:?}")));
+            }
+        }
+        binder.add(Role::Input, input)?.add(Role::Output, output.as_view())?.run(stream)
     }
 }

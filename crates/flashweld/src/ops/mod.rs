@@ -9,7 +9,7 @@ mod qkv;
 mod scan;
 mod tokens;
 
-pub use activations::{Input, Quantize, RmsNorm};
+pub use activations::{Cast, Input, Quantize, RmsNorm};
 pub use attention::{AttentionViews, MergeAttention, attention};
 pub use decode_attention::{DecodeAttention, PagedKv};
 pub use gate_up::{Gate, GateUp};

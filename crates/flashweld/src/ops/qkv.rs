@@ -54,7 +54,7 @@ pub enum KvOutput<'a> {
         keys: ViewMut<'a, f16>,
         /// The pool of values.
         values: ViewMut<'a, f16>,
-        /// A row of page numbers for each token.
+        /// A row of page numbers for every [`QkvEpilogue::sequence_tokens`] tokens.
         page_table: View<'a, u32>,
     },
 }

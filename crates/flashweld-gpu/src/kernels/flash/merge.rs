@@ -6,13 +6,14 @@ use flashweld_core::{attention::Dtype, operand::Role};
 use super::{
     Variant,
     output::{first_record, store_log_sum_exp},
-    sizes::{Size, Tensor, load_element, row_start, size, store_element},
+    sizes::{Size, Tensor, row_start, size},
     softmax::Denominator,
 };
 use crate::{
     Target,
     kernels::{
         PLAIN_UNITS, Program,
+        cast::{load_element, store_element},
         collective::{cube_index, minus_infinity, unit},
         operands::{operand, read, token_count},
         ptx,

@@ -7,11 +7,12 @@ use super::{
     Flash,
     output::store_log_sum_exp,
     scores::Row,
-    sizes::{Size, Tensor, load_element, size, store_element},
+    sizes::{Size, Tensor, size},
     softmax::{close_row, probability},
     tile::Tile,
 };
 use crate::kernels::{
+    cast::{load_element, store_element},
     collective::{Reduce, across_cube, cube_index, minus_infinity, plane_results, unit},
     operands::operand,
     ptx,

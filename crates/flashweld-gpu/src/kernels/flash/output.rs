@@ -6,13 +6,14 @@ use flashweld_core::{attention::Dtype, operand::Role};
 use super::{
     Flash, Variant,
     scores::Row,
-    sizes::{Size, Tensor, size, store_element},
+    sizes::{Size, Tensor, size},
     softmax::{Denominator, Softmax, close_row},
     tile::{Tile, lane_column},
 };
 use crate::Target;
 use crate::kernels::{
     U4,
+    cast::store_element,
     collective::{Reduce, across_lanes, transpose_in_fours, unit},
     operands::operand,
     ptx,

@@ -10,13 +10,14 @@ use super::{
     output::store_tile,
     place,
     scores::{adjust, fetch_mask, lane_rows},
-    sizes::{Tensor, load_element},
+    sizes::Tensor,
     softmax::Softmax,
     tile::{Tile, lane_column, lane_row},
 };
 use crate::kernels::{
     F2, F4,
     activations::dot4,
+    cast::load_element,
     collective::{cube_index, filled, unit, vector2},
     ptx,
 };

@@ -10,11 +10,12 @@ use half::f16;
 
 use super::{
     Flash, place,
-    sizes::{Size, load_element, size},
+    sizes::{Size, size},
     tile::{Tile, lane_column, lane_row, visible},
 };
 use crate::kernels::{
     U4,
+    cast::load_element,
     collective::{filled, minus_infinity, transpose_in_fours, unit, unpack_halves, vector4},
     operands::{Setting, operand, read, real_setting, setting},
     ptx,

@@ -1,10 +1,9 @@
-//! The sizes and strides that a launch passes, and access to the tensors through them.
+//! The sizes and strides that a launch passes.
 
 use cubecl::prelude::*;
-use flashweld_core::{attention::Dtype, operand::Role};
-use half::f16;
+use flashweld_core::operand::Role;
 
-use crate::kernels::operands::{Setting, operand, read, setting};
+use crate::kernels::operands::{Setting, setting};
 
 /// A tensor, in the order of `Attention::extents`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -86,32 +85,4 @@ pub fn stride(#[comptime] tensor: Tensor, #[comptime] axis: usize) -> usize {
 #[cube]
 pub fn row_start(#[comptime] tensor: Tensor, batch: usize, token: usize, head: usize) -> usize {
     batch * stride(tensor, 0usize) + token * stride(tensor, 1usize) + head * stride(tensor, 2usize)
-}
-
-#[cube]
-pub fn load_element(#[comptime] role: Role, index: usize, #[comptime] dtype: Dtype) -> f32 {
-    if comptime![dtype == Dtype::F32] {
-        read::<f32>(role, index)
-    } else if comptime![dtype == Dtype::F16] {
-        f32::cast_from(read::<f16>(role, index))
-    } else {
-        f32::reinterpret(u32::cast_from(read::<u16>(role, index)) << 16)
-    }
-}
-
-#[cube]
-pub fn store_element(#[comptime] role: Role, index: usize, value: f32, #[comptime] dtype: Dtype) {
-    if comptime![dtype == Dtype::F32] {
-        let mut buffer = operand::<f32>(role);
-        buffer[index] = value;
-    } else if comptime![dtype == Dtype::F16] {
-        let mut buffer = operand::<f16>(role);
-        buffer[index] = f16::cast_from(value);
-    } else {
-        // Shaders have no bf16. This rounds to the nearest even, and keeps a NaN from carrying into its sign.
-        let bits = u32::reinterpret(value);
-        let rounded = select(bits & 0x7FFF_FFFF > 0x7F80_0000, 0x7FC0u32, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
-        let mut buffer = operand::<u16>(role);
-        buffer[index] = u16::cast_from(rounded);
-    }
 }
