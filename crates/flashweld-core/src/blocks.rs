@@ -2,11 +2,10 @@
 
 use std::array::from_fn;
 
-use half::f16;
-
 use crate::{WeightType, layout::CHUNK_GROUPS};
 
 const LOW_NIBBLES: u32 = 0x0F0F_0F0F;
+const LOW_PAIRS: u32 = 0x0303_0303;
 const LOW_BITS: u32 = 0x0101_0101;
 
 /// One row's part of a group: a word for each code plane and each scale plane.
@@ -25,7 +24,8 @@ pub(crate) fn read_chunk(weight_type: WeightType, bytes: &[u8], groups: &mut [Gr
         WeightType::F32 | WeightType::F16 | WeightType::BF16 => {
             groups.iter_mut().zip(bytes.chunks(16)).for_each(|(to, from)| *to = Group::new(from, [0, 0]));
         }
-        WeightType::Q4_0 => each_block(&|block| Group::new(&block[2..18], [short(block, 0), 0])),
+        WeightType::MXFP4 => each_block(&|block| Group::new(&block[1..17], [block[0].into(), 0])),
+        WeightType::Q4_0 | WeightType::IQ4_NL => each_block(&|block| Group::new(&block[2..18], [short(block, 0), 0])),
         WeightType::Q4_1 => each_block(&|block| Group::new(&block[4..20], [short(block, 0), short(block, 2)])),
         WeightType::Q5_0 => {
             each_block(&|block| Group::new(&block[6..22], [short(block, 0), 0]).with_fifth_bits(word(block, 2)));
@@ -40,7 +40,19 @@ pub(crate) fn read_chunk(weight_type: WeightType, bytes: &[u8], groups: &mut [Gr
         }
         WeightType::Q6_K => {
             *groups = from_fn(|index| q6_k_group(bytes, index));
-            return f16::from_bits(short(bytes, 208)).to_f32().to_bits();
+            return short(bytes, 208).into();
+        }
+        WeightType::Q2_K => {
+            *groups = from_fn(|index| Group::from_pairs(&bytes[16..80], index, short(bytes, 2 * index)));
+            return word(bytes, 80);
+        }
+        WeightType::Q3_K => {
+            *groups = from_fn(|index| q3_k_group(bytes, index));
+            return short(bytes, 108).into();
+        }
+        WeightType::IQ4_XS => {
+            *groups = from_fn(|index| iq4_xs_group(bytes, index));
+            return short(bytes, 0).into();
         }
     }
     0
@@ -60,6 +72,17 @@ impl Group {
     fn from_nibbles(bytes: &[u8], shift: usize, scales: [u16; 2]) -> Self {
         let nibbles = |quad: usize| (word(bytes, 4 * quad) >> shift) & LOW_NIBBLES;
         Self { codes: from_fn(|plane| if plane < 4 { nibbles(plane) | nibbles(plane + 4) << 4 } else { 0 }), scales }
+    }
+
+    /// Group `index` of 256 two-bit codes, in which each run of 32 bytes holds four groups.
+    #[inline]
+    fn from_pairs(bytes: &[u8], index: usize, scales: u16) -> Self {
+        let mut group = Self { scales: [scales, 0], ..Self::default() };
+        for quad in 0..8 {
+            let pairs = (word(bytes, index / 4 * 32 + 4 * quad) >> (index % 4 * 2)) & LOW_PAIRS;
+            group.codes[quad % 2] |= pairs << (quad / 2 * 2);
+        }
+        group
     }
 
     /// Adds bit 4 of each code, which is bit `column` of `bits`.
@@ -105,6 +128,29 @@ fn q6_k_group(block: &[u8], index: usize) -> Group {
     group.codes[4] = bit_plane(high, 2 * quarter);
     group.codes[5] = bit_plane(high, 2 * quarter + 1);
     group
+}
+
+/// Q3_K: 32 bytes of high bits, 64 of bit pairs, the nibbles and then the bit pairs of 16 scales, and an f16.
+#[inline]
+fn q3_k_group(block: &[u8], index: usize) -> Group {
+    let scale = |at: usize| signed_scale(block[96 + at % 8] >> (at / 8 * 4), block[104 + at % 4] >> (at / 4 * 2));
+    let scales = u16::from_le_bytes([scale(2 * index), scale(2 * index + 1)]);
+    let mut group = Group::from_pairs(&block[32..96], index, scales);
+    group.codes[2] = bit_plane(block, index);
+    group
+}
+
+/// IQ4_XS: an f16, the bit pairs and then the nibbles of 8 scales, and 16 bytes of codes for each group.
+#[inline]
+fn iq4_xs_group(block: &[u8], index: usize) -> Group {
+    let scale = signed_scale(block[4 + index / 2] >> (index % 2 * 4), block[2 + index / 4] >> (index % 4 * 2));
+    Group::new(&block[8 + 16 * index..][..16], [scale.into(), 0])
+}
+
+/// The two's complement of a 6-bit scale that is stored with 32 added, as a low nibble and a high pair of bits.
+#[inline]
+fn signed_scale(nibble: u8, pair: u8) -> u8 {
+    (nibble & 15 | (pair & 3) << 4).wrapping_sub(32)
 }
 
 #[inline]

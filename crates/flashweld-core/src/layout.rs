@@ -7,8 +7,8 @@
 //! | plane | how many | indexed by | element |
 //! |---|---|---|---|
 //! | code | [`Layout::code_planes`] | group, row | `u32` |
-//! | scale | [`Layout::scale_planes`] | group, row | `u16` |
-//! | chunk scale | one, for two-level scales | row | `u32` |
+//! | scale | [`Layout::scale_planes`] | group, row | [`Layout::scale_bytes`] |
+//! | chunk scale | one, for two-level scales | row | [`Layout::chunk_scale_bytes`] |
 //!
 //! So 64 bytes of a code plane are the same four columns of 16 rows, which is one AVX-512 dot product, and a
 //! plane of a whole chunk is 512 bytes, which is one 16-byte load by each of 32 GPU lanes.
@@ -17,6 +17,8 @@
 //!
 //! | bits | where |
 //! |---|---|
+//! | 2, 3 | The low two bits are pair `quad / 2` of plane `quad % 2` |
+//! | 3 | Bit 2 is bit `quad` of plane 2 |
 //! | 4, 5, 6 | The low four bits are nibble `quad / 4` of plane `quad % 4` |
 //! | 5, 6 | Bit 4 is bit `quad` of plane 4 |
 //! | 6 | Bit 5 is bit `quad` of plane 5 |
@@ -45,8 +47,38 @@ pub enum Scales {
     /// `d * s * code - dmin * m`. The scale plane holds the bytes `s`, `m`, and the chunk scale the f16s `d`, `dmin`.
     TwoLevelAffine,
     /// `d * s * (code - zero_point)`. The scale plane holds a signed byte `s` for each half of the group, and the
-    /// chunk scale `d` as f32.
+    /// chunk scale `d` as f16.
     TwoLevelHalves,
+    /// `d * s * code - dmin * m`. The scale plane holds a byte for each half of the group, with `s` in its low nibble
+    /// and `m` in its high one, and the chunk scale the f16s `d`, `dmin`.
+    TwoLevelAffineHalves,
+    /// `d * s * table[code]`. The scale plane holds the signed byte `s`, and the chunk scale `d` as f16.
+    TwoLevel,
+    /// `2^(e - 128) * table[code]`. The scale plane holds the byte `e`.
+    Exponent,
+}
+
+impl Scales {
+    /// Whether a weight has a term that its code does not multiply.
+    #[inline]
+    pub const fn has_minimum(self) -> bool {
+        matches!(self, Self::Affine | Self::TwoLevelAffine | Self::TwoLevelAffineHalves)
+    }
+
+    /// Whether each half of a group has scales of its own.
+    #[inline]
+    pub const fn has_halves(self) -> bool {
+        matches!(self, Self::TwoLevelHalves | Self::TwoLevelAffineHalves)
+    }
+}
+
+/// The values that 4-bit codes stand for, where they are not evenly spaced.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Table {
+    /// Those of IQ4_NL and IQ4_XS.
+    Iq4,
+    /// Twice the floats of two exponent bits and one mantissa bit.
+    E2m1,
 }
 
 /// What the planes of a packed matrix hold.
@@ -56,10 +88,11 @@ pub enum Layout {
     F32,
     F16,
     BF16,
-    /// Integer codes of 4, 5, 6 or 8 bits.
+    /// Integer codes of 2 to 6 or 8 bits. With a table, a code is an index and the table's entry takes its place.
     Codes {
         bits: usize,
         scales: Scales,
+        table: Option<Table>,
     },
 }
 
@@ -78,8 +111,43 @@ impl Layout {
             WeightType::Q4_K => (4, Scales::TwoLevelAffine),
             WeightType::Q5_K => (5, Scales::TwoLevelAffine),
             WeightType::Q6_K => (6, Scales::TwoLevelHalves),
+            WeightType::Q2_K => (2, Scales::TwoLevelAffineHalves),
+            WeightType::Q3_K => (3, Scales::TwoLevelHalves),
+            WeightType::IQ4_NL => (4, Scales::Symmetric),
+            WeightType::IQ4_XS => (4, Scales::TwoLevel),
+            WeightType::MXFP4 => (4, Scales::Exponent),
         };
-        Self::Codes { bits, scales }
+        let table = match weight_type {
+            WeightType::IQ4_NL | WeightType::IQ4_XS => Some(Table::Iq4),
+            WeightType::MXFP4 => Some(Table::E2m1),
+            _ => None,
+        };
+        Self::Codes { bits, scales, table }
+    }
+
+    /// The value of each code, if codes are indices.
+    #[inline]
+    pub const fn table(self) -> Option<[i8; 16]> {
+        match self {
+            Self::Codes { table: Some(Table::Iq4), .. } => {
+                Some([-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113])
+            }
+            Self::Codes { table: Some(Table::E2m1), .. } => {
+                Some([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12])
+            }
+            _ => None,
+        }
+    }
+
+    /// The bits of a code that lie side by side, as field `quad / low_bits` of plane `quad % low_bits`. Each higher
+    /// bit `b` is bit `quad` of plane `b`.
+    #[inline]
+    pub const fn low_bits(self) -> usize {
+        match self {
+            Self::Codes { bits: ..4, .. } => 2,
+            Self::Codes { bits: ..8, .. } => 4,
+            _ => 8,
+        }
     }
 
     /// Whether the layout holds integer codes.
@@ -92,7 +160,9 @@ impl Layout {
     #[inline]
     pub const fn zero_point(self) -> usize {
         match self {
-            Self::Codes { bits: bits @ ..8, scales: Scales::Symmetric | Scales::TwoLevelHalves } => 1 << (bits - 1),
+            Self::Codes { bits: bits @ ..8, scales: Scales::Symmetric | Scales::TwoLevelHalves, table: None } => {
+                1 << (bits - 1)
+            }
             _ => 0,
         }
     }
@@ -116,7 +186,7 @@ impl Layout {
         }
     }
 
-    /// The `u16` words of scale that a group has for each row.
+    /// The elements of scale that a group has for each row.
     #[inline]
     pub const fn scale_planes(self) -> usize {
         match self {
@@ -126,10 +196,29 @@ impl Layout {
         }
     }
 
-    /// Whether a chunk ends with a `u32` of scale for each row.
+    /// The bytes of an element of a scale plane.
+    #[inline]
+    pub const fn scale_bytes(self) -> usize {
+        match self {
+            Self::Codes { scales: Scales::TwoLevel | Scales::Exponent, .. } => 1,
+            _ => 2,
+        }
+    }
+
+    /// The bytes of scale that a chunk ends with for each row.
+    #[inline]
+    pub const fn chunk_scale_bytes(self) -> usize {
+        match self {
+            Self::Codes { scales: Scales::TwoLevelAffine | Scales::TwoLevelAffineHalves, .. } => 4,
+            Self::Codes { scales: Scales::TwoLevelHalves | Scales::TwoLevel, .. } => 2,
+            _ => 0,
+        }
+    }
+
+    /// Whether a chunk ends with a scale for each row.
     #[inline]
     pub const fn has_chunk_scales(self) -> bool {
-        matches!(self, Self::Codes { scales: Scales::TwoLevelAffine | Scales::TwoLevelHalves, .. })
+        self.chunk_scale_bytes() > 0
     }
 
     /// The groups in a row of `columns`.
@@ -152,7 +241,7 @@ impl Layout {
     /// The byte at which a scale plane starts in a chunk of `groups`.
     #[inline]
     pub const fn scale_offset(self, groups: usize, plane: usize) -> usize {
-        self.code_offset(groups, self.code_planes()) + plane * groups * TILE_ROWS * size_of::<u16>()
+        self.code_offset(groups, self.code_planes()) + plane * groups * TILE_ROWS * self.scale_bytes()
     }
 
     /// The byte at which the chunk scales start in a chunk of `groups`.
@@ -164,7 +253,7 @@ impl Layout {
     /// The bytes of a chunk of `groups`.
     #[inline]
     pub const fn chunk_bytes(self, groups: usize) -> usize {
-        self.chunk_scale_offset(groups) + self.has_chunk_scales() as usize * TILE_ROWS * size_of::<u32>()
+        self.chunk_scale_offset(groups) + TILE_ROWS * self.chunk_scale_bytes()
     }
 
     /// The bytes from one tile to the next.
@@ -182,7 +271,7 @@ mod tests {
     #[test]
     fn packing_adds_under_five_percent() {
         for weight_type in WeightType::ALL {
-            for columns in [576, 896, 4096, 18944] {
+            for columns in [576, 768, 896, 4096, 18944] {
                 let shape = MatrixShape::new(weight_type, 1024, columns);
                 if shape.validate("test").is_ok() {
                     assert!(shape.packed_bytes() * 100 < shape.file_bytes() * 105, "{shape}");

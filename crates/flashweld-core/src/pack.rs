@@ -54,21 +54,24 @@ pub fn pack(matrix: Matrix<'_>, order: RowOrder, packed: &mut [u8]) {
                 for (position, group) in groups[..count].iter().enumerate() {
                     let element = position * TILE_ROWS + row;
                     for (plane, code) in group.codes[..layout.code_planes()].iter().enumerate() {
-                        put(chunk, layout.code_offset(count, plane), element, code.to_le_bytes());
+                        chunk[layout.code_offset(count, plane)..].as_chunks_mut().0[element] = code.to_le_bytes();
                     }
                     for (plane, scale) in group.scales[..layout.scale_planes()].iter().enumerate() {
-                        put(chunk, layout.scale_offset(count, plane), element, scale.to_le_bytes());
+                        put(chunk, layout.scale_offset(count, plane), element, layout.scale_bytes(), u32::from(*scale));
                     }
                 }
-                if layout.has_chunk_scales() {
-                    put(chunk, layout.chunk_scale_offset(count), row, chunk_scale.to_le_bytes());
-                }
+                put(chunk, layout.chunk_scale_offset(count), row, layout.chunk_scale_bytes(), chunk_scale);
             }
         }
     });
 }
 
+/// Writes the low `size` bytes of `value` as an element of a plane.
 #[inline]
-fn put<const N: usize>(chunk: &mut [u8], plane_offset: usize, element: usize, value: [u8; N]) {
-    chunk[plane_offset + element * N..][..N].copy_from_slice(&value);
+fn put(chunk: &mut [u8], plane_offset: usize, element: usize, size: usize, value: u32) {
+    chunk[plane_offset + element * size..]
+        .iter_mut()
+        .zip(value.to_le_bytes())
+        .take(size)
+        .for_each(|(to, from)| *to = from);
 }

@@ -30,6 +30,11 @@ impl HostMatrix {
                     WeightType::Q5_1 => set_halves(block, scale / 10.0, minimum * -1.5),
                     WeightType::Q4_K => set_halves(block, scale / 250.0, minimum / 33.0),
                     WeightType::Q5_K => set_halves(block, scale / 500.0, minimum / 33.0),
+                    WeightType::Q2_K => set_halves(&mut block[80..], scale / 13.0, minimum / 9.0),
+                    WeightType::Q3_K => set_half(block, 108, scale / 43.0),
+                    WeightType::IQ4_NL => set_half(block, 0, scale / 70.0),
+                    WeightType::IQ4_XS => set_half(block, 0, scale / 1250.0),
+                    WeightType::MXFP4 => block[0] = (127.0 + (scale.abs() / 3.0).log2()).round() as u8,
                 }
             }
         });
@@ -57,6 +62,23 @@ impl HostMatrix {
             WeightType::Q6_K => {
                 block[192..208].fill(1);
                 set_half(&mut block, 208, -1.0 / 32.0);
+            }
+            WeightType::Q2_K => {
+                block[..16].fill(0x10);
+                set_halves(&mut block[80..], 0.0, -1.0);
+            }
+            WeightType::Q3_K => set_half(&mut block, 108, 1.0 / 128.0),
+            WeightType::IQ4_NL => {
+                block.fill(0x88);
+                set_half(&mut block, 0, 1.0);
+            }
+            WeightType::IQ4_XS => {
+                block[8..].fill(0x88);
+                set_half(&mut block, 0, -1.0 / 32.0);
+            }
+            WeightType::MXFP4 => {
+                block.fill(0x22);
+                block[0] = 127;
             }
         }
         Self { shape, bytes: block.repeat(shape.file_bytes() / block.len()) }

@@ -2,6 +2,16 @@
 
 use flashweld::{WeightType, bf16, f16};
 
+const IQ4_VALUES: [f64; 16] =
+    [-127.0, -104.0, -83.0, -65.0, -49.0, -35.0, -22.0, -10.0, 1.0, 13.0, 25.0, 38.0, 53.0, 69.0, 89.0, 113.0];
+
+/// A float of a sign, two bits of exponent and one of mantissa.
+fn e2m1(code: usize) -> f64 {
+    let (exponent, fraction) = (code as i32 >> 1 & 3, (code & 1) as f64 / 2.0);
+    let size = if exponent == 0 { fraction } else { (1.0 + fraction) * 2f64.powi(exponent - 1) };
+    if code < 8 { size } else { -size }
+}
+
 /// The weights of whole blocks.
 pub fn dequantize(weight_type: WeightType, bytes: &[u8]) -> Vec<f64> {
     let blocks = bytes.chunks_exact(weight_type.block_bytes());
@@ -24,6 +34,8 @@ fn weight(weight_type: WeightType, block: &[u8], at: usize) -> f64 {
         };
         half(0) * scale * code - half(2) * minimum
     };
+    // In Q2_K and Q3_K, each run of 32 bytes holds 128 weights, and each 16 weights have a scale.
+    let (k_pair, sixteen) = (|start: usize| bits(start + at / 128 * 32 + at % 32, at / 32 % 4 * 2, 2), at / 16);
     match weight_type {
         WeightType::F32 => f32::from_le_bytes([block[0], block[1], block[2], block[3]]).into(),
         WeightType::F16 => half(0),
@@ -41,6 +53,18 @@ fn weight(weight_type: WeightType, block: &[u8], at: usize) -> f64 {
             let high = bits(128 + side * 32 + within % 32, within / 32 * 2, 2);
             half(208) * f64::from(block[192 + at / 16] as i8) * (low + 16.0 * high - 32.0)
         }
+        WeightType::Q2_K => half(80) * bits(sixteen, 0, 4) * k_pair(16) - half(82) * bits(sixteen, 4, 4),
+        WeightType::Q3_K => {
+            let scale = bits(96 + sixteen % 8, sixteen / 8 * 4, 4) + 16.0 * bits(104 + sixteen % 4, sixteen / 4 * 2, 2);
+            half(108) * (scale - 32.0) * (k_pair(32) - 4.0 * (1.0 - bits(at % 32, at / 32, 1)))
+        }
+        WeightType::IQ4_NL => half(0) * IQ4_VALUES[nibble(2) as usize],
+        WeightType::IQ4_XS => {
+            let sub = at / 32;
+            let scale = bits(4 + sub / 2, sub % 2 * 4, 4) + 16.0 * bits(2 + sub / 4, sub % 4 * 2, 2);
+            half(0) * (scale - 32.0) * IQ4_VALUES[bits(8 + 16 * sub + at % 16, sixteen % 2 * 4, 4) as usize]
+        }
+        WeightType::MXFP4 => 2f64.powi(i32::from(block[0]) - 127) * e2m1(nibble(1) as usize),
     }
 }
 

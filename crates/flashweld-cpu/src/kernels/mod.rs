@@ -6,6 +6,7 @@ mod activations;
 mod attend;
 mod attention;
 mod cast;
+mod chunk;
 mod embed;
 mod epilogue;
 mod naive;

@@ -125,6 +125,13 @@ impl Simd for Avx2 {
         fn round(a: Floats) -> Ints { both!(_mm256_cvtps_epi32(a)) }
         fn widen_f16(values: [f16; LANES]) -> Floats { both!(_mm256_cvtph_ps(cast::<_, [__m128i; 2]>(values))) }
         fn widen_u16(values: [u16; LANES]) -> Ints { both!(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(values))) }
+        fn widen_u8(values: [u8; LANES]) -> Ints {
+            let bytes = cast(values);
+            both!(_mm256_cvtepu8_epi32([bytes, _mm_unpackhi_epi64(bytes, bytes)]))
+        }
+        fn look_up(table: [u8; 16], indices: Ints) -> Ints {
+            both!(_mm256_shuffle_epi8(cast::<_, Ints>([table; 4]), indices))
+        }
         fn unzip(a: Ints) -> [[u16; LANES]; 2] {
             let order = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
             let [first, second] = both!(_mm256_shuffle_epi8(a; order));

@@ -76,6 +76,8 @@ impl Simd for Avx512 {
         fn round(a: __m512) -> __m512i { _mm512_cvtps_epi32(a) }
         fn widen_f16(values: [f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(values)) }
         fn widen_u16(values: [u16; LANES]) -> __m512i { _mm512_cvtepu16_epi32(cast(values)) }
+        fn widen_u8(values: [u8; LANES]) -> __m512i { _mm512_cvtepu8_epi32(cast(values)) }
+        fn look_up(table: [u8; 16], indices: __m512i) -> __m512i { _mm512_shuffle_epi8(cast([table; 4]), indices) }
         fn unzip(a: __m512i) -> [[u16; LANES]; 2] {
             [cast(_mm512_cvtepi32_epi16(a)), cast(_mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(a)))]
         }

@@ -88,6 +88,9 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn round(self, a: Self::Floats) -> Self::Ints;
     fn widen_f16(self, values: [f16; LANES]) -> Self::Floats;
     fn widen_u16(self, values: [u16; LANES]) -> Self::Ints;
+    fn widen_u8(self, values: [u8; LANES]) -> Self::Ints;
+    /// The entry of `table` for each byte of `indices`, which are below 16.
+    fn look_up(self, table: [u8; 16], indices: Self::Ints) -> Self::Ints;
     /// The low 16 bits of each lane, and the high 16.
     fn unzip(self, a: Self::Ints) -> [[u16; LANES]; 2];
     /// Narrows lanes that are within the range of `i8`.

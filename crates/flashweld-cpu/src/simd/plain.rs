@@ -52,6 +52,7 @@ impl Simd for Plain {
         fn to_floats(a: Ints) -> Floats { a[i] as f32 }
         fn round(a: Floats) -> Ints { a[i].round_ties_even() as i32 }
         fn widen_u16(values: [u16; LANES]) -> Ints { i32::from(values[i]) }
+        fn widen_u8(values: [u8; LANES]) -> Ints { i32::from(values[i]) }
         fn narrow(a: Ints) -> [i8; LANES] { a[i] as i8 }
     }
 
@@ -92,6 +93,11 @@ impl Simd for Plain {
             }
         }
         sums
+    }
+
+    #[inline(never)]
+    fn look_up(self, table: [u8; 16], indices: Ints) -> Ints {
+        bytemuck::cast(bytemuck::cast::<_, [u8; 64]>(indices).map(|index| table[usize::from(index % 16)]))
     }
 
     #[inline]

@@ -89,7 +89,7 @@ pub fn quantize(source: Matrix<'_>, weight_type: WeightType) -> Result<Vec<u8>> 
         WeightType::Q4_K => k_blocks::affine::<4>,
         WeightType::Q5_K => k_blocks::affine::<5>,
         WeightType::Q6_K => k_blocks::q6_k,
-        float => return Err(Error::Request(format!("{float} is not a quantized type"))),
+        other => return Err(Error::Request(format!("weights cannot be quantized to {other}"))),
     };
     let shape = MatrixShape { weight_type, ..source.shape() };
     shape.validate("quantize")?;

@@ -100,9 +100,14 @@ fn type_number(weight_type: WeightType) -> u32 {
         WeightType::Q5_0 => 6,
         WeightType::Q5_1 => 7,
         WeightType::Q8_0 => 8,
+        WeightType::Q2_K => 10,
+        WeightType::Q3_K => 11,
         WeightType::Q4_K => 12,
         WeightType::Q5_K => 13,
         WeightType::Q6_K => 14,
+        WeightType::IQ4_NL => 20,
+        WeightType::IQ4_XS => 23,
         WeightType::BF16 => 30,
+        WeightType::MXFP4 => 39,
     }
 }

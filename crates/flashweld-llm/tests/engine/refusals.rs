@@ -44,8 +44,8 @@ fn a_tensor_that_would_be_ignored_or_has_no_kernel_is_named() {
     let mut file = Tiny::floats(LLAMA).gguf();
     let (mut bytes, header) = (file.bytes(), file.header().len());
     // The header ends with the last tensor's type and offset.
-    bytes[header - 12] = 23;
-    assert_refused(open(&bytes), "the type IQ4_XS of `token_embd.weight` is not supported");
+    bytes[header - 12] = 21;
+    assert_refused(open(&bytes), "the type IQ3_S of `token_embd.weight` is not supported");
 
     file.tensors.insert("blk.0.attn_output.bias".into(), Tensor::new(WeightType::F32, &[64], &[0.0; 64]));
     assert_refused(open(&file.bytes()), "`blk.0.attn_output.bias` is not supported");
