@@ -25,7 +25,7 @@ pub struct Approx {
 }
 
 impl Approx {
-    /// An output that the op leaves unspecified.
+    /// An output that the op leaves unspecified. So is any sum or product with it.
     pub const ANY: Self = Self { value: 0.0, allowance: f64::INFINITY };
     /// An output that was left out of a sample, but must have been written.
     pub const FINITE: Self = Self { value: 0.0, allowance: f64::MAX };
@@ -73,6 +73,9 @@ impl Add for Approx {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
+        if self == Self::ANY || other == Self::ANY {
+            return Self::ANY;
+        }
         Self::relative(self.value + other.value, FEW_ROUNDINGS).widened(self.allowance + other.allowance)
     }
 }
@@ -81,6 +84,9 @@ impl Mul for Approx {
     type Output = Self;
 
     fn mul(self, other: Self) -> Self {
+        if self == Self::ANY || other == Self::ANY {
+            return Self::ANY;
+        }
         let inherited = self.allowance * other.value.abs() + other.allowance * self.value.abs();
         Self::relative(self.value * other.value, FEW_ROUNDINGS).widened(inherited)
     }

@@ -18,7 +18,7 @@ pub mod data;
 pub mod reference;
 mod rig;
 
-pub use approx::{Approx, Float};
+pub use approx::{Approx, Element, Float};
 pub use case::{Case, Failure, Outcome, Summary, run};
 pub use cases::{cases, random_attention_cases, random_cases};
 pub use rig::{Guarded, Rig};

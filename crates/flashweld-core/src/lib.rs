@@ -5,6 +5,7 @@ pub mod attention;
 pub mod backend;
 mod blocks;
 mod error;
+mod kernel_name;
 pub mod layout;
 mod matrix;
 pub mod op;

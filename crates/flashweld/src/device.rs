@@ -1,8 +1,8 @@
 use std::{fmt, num::NonZeroUsize, sync::Arc};
 
-use flashweld_core::backend::Backend;
+use flashweld_core::{backend::Backend, op::Op};
 
-use crate::{DeviceInfo, DeviceKind, Error, InstructionSet, Result, Stream};
+use crate::{DeviceInfo, DeviceKind, Error, InstructionSet, MatmulKernel, Projection, Result, Stream};
 
 /// An open device. Clones are the same device, and buffers, plans and streams work only with their own.
 #[derive(Clone)]
@@ -75,6 +75,14 @@ impl Device {
     /// What the device is.
     pub fn info(&self) -> &DeviceInfo {
         self.backend.info()
+    }
+
+    /// The kernels that are worth timing for a [`crate::Matmul`], [`crate::Qkv`] or [`crate::GateUp`], whichever kernel
+    /// it names. The first is the untuned default. A device that has no choice to make gives none.
+    pub fn matmul_kernels(&self, descriptor: impl Into<Projection>) -> Result<Vec<MatmulKernel>> {
+        let projection = Projection { kernel: MatmulKernel::Auto, ..descriptor.into() };
+        Op::Project(projection.clone()).validate()?;
+        Ok(self.backend.matmul_kernels(&projection))
     }
 
     /// Makes a stream.

@@ -55,7 +55,10 @@ pub use flashweld_core::{
         Switch, Window,
     },
     backend::{DeviceInfo, DeviceKind},
-    op::{Activation, Heads, InputForm, MatmulKernel, NO_POSITION, PAGE_TOKENS, QkvEpilogue, Rounding, Tiling},
+    op::{
+        Activation, Epilogue, Heads, InputForm, MatmulKernel, NO_POSITION, PAGE_TOKENS, Projection, QkvEpilogue,
+        Rounding, Tiling,
+    },
     sampling::Sampling,
 };
 pub use flashweld_cpu::InstructionSet;

@@ -1,6 +1,6 @@
 use flashweld_core::{RowOrder, op::Epilogue, operand::Role, pack, require, rope_turns};
 
-use crate::{Buffer, Device, Matrix, MatrixShape, QkvEpilogue, Result, plan::Binder};
+use crate::{Buffer, Device, Matrix, MatrixShape, QkvEpilogue, Result, Stream, plan::Binder};
 
 /// A weight matrix on a device, repacked without loss into the layout that the kernels read.
 pub struct Weights {
@@ -19,6 +19,13 @@ impl Weights {
         let shape = matrix.shape();
         let packed = Buffer::filled(device, shape.packed_bytes(), |bytes| pack(matrix, order, bytes))?;
         Ok(Self { shape, order, packed })
+    }
+
+    /// Enqueues a copy within the device, which is much faster than repacking again.
+    pub fn duplicate(&self, stream: &Stream) -> Result<Self> {
+        let mut packed = Buffer::zeros(stream.device(), self.packed.len())?;
+        stream.copy(self.packed.view(), packed.view_mut())?;
+        Ok(Self { packed, ..*self })
     }
 
     /// The type and size.
@@ -49,6 +56,12 @@ impl QkvWeights {
         )?;
         let weights = |index: usize| Weights::ordered(device, matrices[index], epilogue.row_order(index));
         Ok(Self([weights(0)?, weights(1)?, weights(2)?]))
+    }
+
+    /// Enqueues a copy within the device, which is much faster than repacking again.
+    pub fn duplicate(&self, stream: &Stream) -> Result<Self> {
+        let [q, k, v] = self.0.each_ref().map(|weights| weights.duplicate(stream));
+        Ok(Self([q?, k?, v?]))
     }
 
     /// The types and sizes of Q, K and V.

@@ -7,7 +7,7 @@ use flashweld::{
     WeightType::*,
 };
 
-use super::{NORMED, projection_label};
+use super::{NORMED, every_kernel_case, projection_label, same_bits};
 use crate::{
     Approx, Case, Failure, Rig,
     data::{Activations, HostMatrix},
@@ -39,21 +39,35 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 pub(super) fn fused_case(descriptor: GateUp) -> Case {
-    let GateUp { weights, tokens, input, activation, kernel } = descriptor;
-    let name = format!("gate-up {} {}", projection_label(&weights, tokens, input, kernel), label(activation));
-    Case::new(name, move |device| descriptor.plan(device), check_fused)
+    Case::new(name(descriptor), move |device| descriptor.plan(device), check_fused)
+}
+
+pub(super) fn every_kernel(descriptor: GateUp) -> Case {
+    let plan = move |device: &_, kernel| GateUp { kernel, ..descriptor }.plan(device);
+    every_kernel_case(name(descriptor), descriptor.into(), plan, check_fused)
+}
+
+fn name(GateUp { weights, tokens, input, activation, kernel }: GateUp) -> String {
+    format!("gate-up {} {}", projection_label(&weights, tokens, input, kernel), label(activation))
 }
 
 fn check_fused(rig: &mut Rig, plan: &Plan<GateUp>) -> Result<(), Failure> {
     let GateUp { weights, tokens, input, activation, .. } = *plan.descriptor();
     let [gate, up] = weights.map(|shape| HostMatrix::random(shape, &mut rig.random));
     let input = Activations::random(input, tokens, weights[0].columns, &mut rig.random);
-    let expected = input.gated(activation, [&gate, &up], 1);
+    let [gates, ups] = [&gate, &up].map(|matrix| input.product(matrix, plan.rounding()));
+    let expected: Vec<_> = gates.into_iter().zip(ups).map(|(gate, up)| reference::gate(activation, gate, up)).collect();
 
     let (gate, up, input) = (gate.upload(rig.device())?, up.upload(rig.device())?, input.upload(rig)?);
-    let (mut output, mut workspace) = (rig.output(expected.len())?, rig.workspace(plan.workspace_bytes())?);
-    plan.run(&rig.stream, [&gate, &up], input.input(), output.view_mut(), &mut workspace)?;
-    rig.expect("output", &output, &expected)
+    let mut workspace = rig.workspace(plan.workspace_bytes())?;
+    let mut run = || {
+        let mut output = rig.output(expected.len())?;
+        plan.run(&rig.stream, [&gate, &up], input.input(), output.view_mut(), &mut workspace)?;
+        rig.download("output", &output)
+    };
+    let first = run()?;
+    rig.expect_values("output", &first, &expected)?;
+    same_bits("output of the second run", &run()?, &first)
 }
 
 fn gate_case(descriptor: Gate) -> Case {

@@ -3,10 +3,9 @@ use flashweld::{
     QkvViews, QkvWeights, Readback, RopeFrequencies, RopePairing, Sample, Sampling, WeightType::*, f16,
 };
 
-use super::{NORMED, attention::SMALL, qkv};
+use super::{NORMED, attention::SMALL, qkv, same_bits};
 use crate::{
     Approx, Case, Failure, Rig,
-    approx::Element,
     data::{HostCache, HostMatrix},
 };
 
@@ -158,16 +157,9 @@ fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
     }
     for _ in 0..REPLAYED_DECODES {
         let replayed = decode(true)?;
-        same_bits("cached key", &replayed.keys, &keys)?;
-        same_bits("last logit", &replayed.logits, &logits)?;
-        same_bits("last token", &[replayed.id], &[id])?;
+        same_bits("replayed keys", &replayed.keys, &keys)?;
+        same_bits("replayed logits", &replayed.logits, &logits)?;
+        same_bits("replayed token", &[replayed.id], &[id])?;
     }
     Ok(())
-}
-
-fn same_bits<T: Element>(name: &str, replayed: &[T], stepped: &[T]) -> Result<(), Failure> {
-    let differs = |(a, b)| bytemuck::bytes_of::<T>(a) != bytemuck::bytes_of(b);
-    let Some(index) = replayed.iter().zip(stepped).position(differs) else { return Ok(()) };
-    let [replayed, stepped]: [f64; 2] = [replayed[index].into(), stepped[index].into()];
-    Err(Failure::Mismatch(format!("{name} [{index}] is {replayed} from replays, and {stepped} launch by launch")))
 }

@@ -2,6 +2,8 @@
 
 mod activations;
 mod attention;
+mod batches;
+mod cast;
 mod flash;
 mod gate_up;
 mod graphs;
@@ -12,10 +14,10 @@ mod runtime;
 mod shapes;
 mod tokens;
 
-use flashweld::{Heads, InputForm, MatmulKernel, MatrixShape};
+use flashweld::{Device, Heads, InputForm, MatmulKernel, MatrixShape, Projection};
 pub use shapes::{random_attention_cases, random_cases};
 
-use crate::{Case, Failure};
+use crate::{Case, Element, Failure, Rig};
 
 const EPSILON: f32 = 1e-5;
 const NORMED: InputForm = InputForm::Normed { epsilon: EPSILON };
@@ -25,15 +27,18 @@ const HUGE_BATCH: usize = 65_536;
 /// Every case.
 pub fn cases() -> Vec<Case> {
     let families = [
+        batches::every_kernel_cases,
         graphs::cases,
         flash::cases,
         merge::cases,
         attention::cases,
         qkv::cases,
         gate_up::cases,
+        batches::cases,
         matmul::cases,
         tokens::cases,
         activations::cases,
+        cast::cases,
         runtime::cases,
     ];
     families.into_iter().flat_map(|family| family()).collect()
@@ -50,6 +55,34 @@ fn unless_too_large(failure: Failure) -> Failure {
         Failure::Call(error @ flashweld::Error::OutOfMemory { .. }) => Failure::NotApplicable(error.to_string()),
         other => other,
     }
+}
+
+/// Fails unless a later result has the bits of the first one.
+fn same_bits<T: Element>(name: &str, later: &[T], first: &[T]) -> Result<(), Failure> {
+    let differs = |(a, b)| bytemuck::bytes_of::<T>(a) != bytemuck::bytes_of(b);
+    let Some(index) = later.iter().zip(first).position(differs) else { return Ok(()) };
+    let [later, first]: [f64; 2] = [later[index].into(), first[index].into()];
+    Err(Failure::Mismatch(format!("{name}: [{index}] is {later}, and was {first} at first")))
+}
+
+/// Runs `check` on every kernel that the device offers for a projection, or on `Auto` if it has no choice.
+fn every_kernel_case<P: 'static>(
+    name: String,
+    projection: Projection,
+    plan: impl Fn(&Device, MatmulKernel) -> flashweld::Result<P> + Send + Sync + 'static,
+    check: fn(&mut Rig, &P) -> Result<(), Failure>,
+) -> Case {
+    let plan_each = move |device: &Device| {
+        let offered = device.matmul_kernels(projection.clone())?;
+        let kernels = if offered.is_empty() { vec![MatmulKernel::Auto] } else { offered };
+        kernels.into_iter().map(|kernel| Ok((kernel, plan(device, kernel)?))).collect()
+    };
+    let check_each = move |rig: &mut Rig, plans: &Vec<(MatmulKernel, P)>| {
+        let fault = |(kernel, plan): &(MatmulKernel, P)| Some(format!("{kernel}: {}", check(rig, plan).err()?));
+        let faults: Vec<String> = plans.iter().filter_map(fault).collect();
+        if faults.is_empty() { Ok(()) } else { Err(Failure::Mismatch(faults.join("\n      "))) }
+    };
+    Case::new(format!("{name}: every kernel"), plan_each, check_each)
 }
 
 /// Words for a name, each only if its condition holds.

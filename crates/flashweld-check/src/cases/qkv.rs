@@ -8,7 +8,7 @@ use flashweld::{
     WeightType::{self, *},
 };
 
-use super::{NORMED, flags, heads_label, pages_past_i32, projection_label, unless_too_large};
+use super::{NORMED, every_kernel_case, flags, heads_label, pages_past_i32, projection_label, unless_too_large};
 use crate::{
     Approx, Case, Failure, Rig,
     data::{Activations, HostMatrix, Placement, QkvOperands},
@@ -29,8 +29,8 @@ const PLACEMENTS: [Placement; 9] = [
     Placement::PastThePool(5, (1 << 26) - 2),
 ];
 
-const BIAS: bool = true;
-const CACHE: bool = true;
+pub(super) const BIAS: bool = true;
+pub(super) const CACHE: bool = true;
 
 pub(super) fn cases() -> Vec<Case> {
     let qwen = epilogue([28, 4, 128], Some((Halves, 128)), BIAS, CACHE);
@@ -60,6 +60,7 @@ pub(super) fn cases() -> Vec<Case> {
         (1, qwen),
         (5, epilogue([3, 1, 80], Some((Adjacent, 32)), !BIAS, CACHE)),
         (3, epilogue([4, 2, 6], Some((Halves, 4)), BIAS, !CACHE)),
+        (21, QkvEpilogue { sequence_tokens: 7, ..narrow }),
     ];
     let alone = alone.map(|(tokens, epilogue)| RopeCache { tokens, epilogue });
 
@@ -92,9 +93,16 @@ pub(super) fn shapes(types: [WeightType; 3], columns: usize, heads: Heads) -> [M
 }
 
 pub(super) fn fused_case(descriptor: Qkv) -> Case {
-    let Qkv { weights, tokens, input, epilogue, kernel } = descriptor;
-    let name = format!("qkv {} {}", projection_label(&weights, tokens, input, kernel), label(epilogue));
-    Case::new(name, move |device| descriptor.plan(device), |rig, plan| check_fused(rig, plan, 0))
+    Case::new(name(descriptor), move |device| descriptor.plan(device), |rig, plan| check_fused(rig, plan, 0))
+}
+
+pub(super) fn every_kernel(descriptor: Qkv) -> Case {
+    let plan = move |device: &_, kernel| Qkv { kernel, ..descriptor }.plan(device);
+    every_kernel_case(name(descriptor), descriptor.into(), plan, |rig, plan| check_fused(rig, plan, 0))
+}
+
+fn name(Qkv { weights, tokens, input, epilogue, kernel }: Qkv) -> String {
+    format!("qkv {} {}", projection_label(&weights, tokens, input, kernel), label(epilogue))
 }
 
 fn rope_case(descriptor: RopeCache) -> Case {
@@ -104,25 +112,38 @@ fn rope_case(descriptor: RopeCache) -> Case {
 
 fn label(epilogue: QkvEpilogue) -> String {
     let rope = epilogue.rope.map(|rope| format!(" {:?}={}", rope.pairing, rope.rotary_dim).to_lowercase());
-    let options = flags([(epilogue.bias, "bias"), (epilogue.cache, "cache")]);
+    let sequences = format!("sequence-tokens={}", epilogue.sequence_tokens);
+    let options =
+        flags([(epilogue.bias, "bias"), (epilogue.cache, "cache"), (epilogue.sequence_tokens > 1, &sequences)]);
     format!("{}{}{options}", heads_label(epilogue.heads), rope.unwrap_or_default())
 }
 
 /// The placements of each run.
-fn rounds(tokens: usize) -> impl Iterator<Item = Vec<Placement>> {
+fn rounds(tokens: usize, sequence_tokens: usize) -> Vec<Vec<Placement>> {
+    if sequence_tokens > 1 {
+        return vec![(0..tokens).map(|token| prompt_placement(token, sequence_tokens)).collect()];
+    }
     let round = move |first: usize| PLACEMENTS.into_iter().cycle().skip(first).take(tokens).collect();
-    (0..PLACEMENTS.len()).step_by(tokens).map(round)
+    (0..PLACEMENTS.len()).step_by(tokens).map(round).collect()
+}
+
+/// Prompts that cross into a new page, start from nothing and run off their table. Each ends in padding.
+fn prompt_placement(token: usize, sequence_tokens: usize) -> Placement {
+    let (sequence, index) = (token / sequence_tokens, token % sequence_tokens);
+    let start = [62, 0, Placement::TABLE_END - 2][sequence % 3];
+    let is_padding = index >= sequence_tokens - sequence_tokens.div_ceil(5);
+    Placement::At(if is_padding { NO_POSITION } else { start + index as u32 })
 }
 
 fn check_fused(rig: &mut Rig, plan: &Plan<Qkv>, skipped_pages: usize) -> Result<(), Failure> {
     let Qkv { weights, tokens, input, epilogue, .. } = *plan.descriptor();
     let matrices = weights.map(|shape| HostMatrix::random(shape, &mut rig.random));
     let input = Activations::random(input, tokens, weights[0].columns, &mut rig.random);
-    let products = matrices.each_ref().map(|matrix| input.product(matrix, 1));
+    let products = matrices.each_ref().map(|matrix| input.product(matrix, plan.rounding()));
 
     let weights = QkvWeights::new(rig.device(), matrices.each_ref().map(HostMatrix::matrix), &epilogue)?;
     let (input, mut workspace) = (input.upload(rig)?, rig.workspace(plan.workspace_bytes())?);
-    for placements in rounds(tokens) {
+    for placements in rounds(tokens, epilogue.sequence_tokens) {
         let mut operands = QkvOperands::new(rig, epilogue, &placements, skipped_pages)?;
         plan.run(&rig.stream, &weights, input.input(), operands.views(), &mut workspace)?;
         operands.expect(rig, &products)?;
@@ -135,7 +156,7 @@ fn check_rope(rig: &mut Rig, plan: &Plan<RopeCache>) -> Result<(), Failure> {
     let products = epilogue.heads.widths().map(|width| rig.random.bells(tokens * width));
     let exact = products.each_ref().map(|product| product.iter().copied().map(Approx::exact).collect());
     let [q, k, v] = [rig.upload(&products[0])?, rig.upload(&products[1])?, rig.upload(&products[2])?];
-    for placements in rounds(tokens) {
+    for placements in rounds(tokens, epilogue.sequence_tokens) {
         let mut operands = QkvOperands::new(rig, epilogue, &placements, 0)?;
         plan.run(&rig.stream, [q.view(), k.view(), v.view()], operands.views())?;
         operands.expect(rig, &exact)?;

@@ -34,7 +34,10 @@ fn choices<const N: usize>(random: &mut Random) -> Choices<N> {
     Choices {
         types,
         columns: block * random.within(1..1300 / block),
-        tokens: random.within(1..11),
+        tokens: {
+            let most = random.pick(&[4, 10, 70]);
+            random.within(1..most + 1)
+        },
         input: random.pick(&[InputForm::Float, NORMED, InputForm::Quantized][..forms]),
         kernel: random.pick(&[MatmulKernel::Auto, MatmulKernel::Portable]),
     }

@@ -1,10 +1,10 @@
-use flashweld::{Activation, Input, InputForm};
+use flashweld::{Input, InputForm, Rounding, bf16, f16};
 use rayon::prelude::*;
 
 use super::{HostMatrix, Random};
 use crate::{
     Approx, Failure, Guarded, Rig,
-    reference::{self, BLOCK, QuantizedBlock},
+    reference::{self, BLOCK, QuantizedBlock, WeightRow},
 };
 
 /// The size of each token in turn. The second is small enough for RMSNorm's epsilon to matter.
@@ -25,6 +25,7 @@ pub struct DeviceActivations {
     /// RMSNorm's weights.
     pub norm: Guarded<f32>,
     form: InputForm,
+    columns: usize,
     quantized: Option<(Guarded<i8>, Guarded<f32>)>,
 }
 
@@ -53,6 +54,23 @@ impl Activations {
         Self { form: InputForm::Float, columns, values, norm: vec![1.0; columns] }
     }
 
+    /// Multiplies one token by a factor.
+    pub fn scale_token(&mut self, token: usize, factor: f32) {
+        self.values[token * self.columns..][..self.columns].iter_mut().for_each(|value| *value *= factor);
+    }
+
+    /// Some of the tokens.
+    pub fn select(&self, tokens: &[usize]) -> Self {
+        let values = tokens.iter().flat_map(|token| &self.values[token * self.columns..][..self.columns]);
+        Self { values: values.copied().collect(), norm: self.norm.clone(), ..*self }
+    }
+
+    /// The same activations, for a projection that gets them from the norm and quantize ops.
+    pub fn prequantized(&self) -> Self {
+        let values = self.exact().into_iter().map(|value| value as f32).collect();
+        Self { form: InputForm::Quantized, ..Self::floats(self.columns, values) }
+    }
+
     /// Uploads them.
     pub fn upload(&self, rig: &Rig) -> Result<DeviceActivations, Failure> {
         let mut quantized = None;
@@ -63,14 +81,15 @@ impl Activations {
             quantized = Some((rig.upload(&codes)?, rig.upload(&scales)?));
         }
         let (values, norm) = (rig.upload(&self.values)?, rig.upload(&self.norm)?);
-        Ok(DeviceActivations { values, norm, form: self.form, quantized })
+        Ok(DeviceActivations { values, norm, form: self.form, columns: self.columns, quantized })
     }
 
     /// The floats, after the norm if there is one.
     pub fn normed(&self) -> Vec<Approx> {
         match self.form {
             InputForm::Normed { epsilon } => {
-                self.values.chunks(self.columns).flat_map(|row| reference::rms_norm(row, &self.norm, epsilon)).collect()
+                let token = |row| reference::rms_norm(row, &self.norm, epsilon);
+                self.values.par_chunks(self.columns).flat_map_iter(token).collect()
             }
             _ => self.values.iter().copied().map(Approx::exact).collect(),
         }
@@ -81,24 +100,40 @@ impl Activations {
         reference::quantize(&self.exact())
     }
 
-    /// The product with a matrix, by token and row. Only every `stride`th row and the last one are worked out.
-    pub fn product(&self, matrix: &HostMatrix, stride: usize) -> Vec<Approx> {
-        if !matrix.shape().weight_type.is_quantized() {
-            return self.float_product(matrix, stride);
+    /// The product with a matrix, by token and row, as a kernel with this rounding may give it.
+    pub fn product(&self, matrix: &HostMatrix, rounding: Rounding) -> Vec<Approx> {
+        self.sampled_product(matrix, rounding, &(0..matrix.shape().rows).collect::<Vec<_>>())
+    }
+
+    /// [`Activations::product`] with only some rows of the matrix.
+    pub fn sampled_product(&self, matrix: &HostMatrix, rounding: Rounding, rows: &[usize]) -> Vec<Approx> {
+        let (inputs, error) = self.rounded(rounding, matrix.shape().weight_type.is_quantized());
+        let row_products = |&row: &usize| -> Vec<Approx> {
+            let row = WeightRow::new(matrix.matrix(), row, rounding, error);
+            inputs.chunks(self.columns).map(|token| row.times(token)).collect()
+        };
+        let by_row: Vec<_> = rows.par_iter().map(row_products).collect();
+        (0..inputs.len() / self.columns).flat_map(|token| by_row.iter().map(move |row| row[token])).collect()
+    }
+
+    /// What a kernel multiplies, and the relative error within which that is known.
+    fn rounded(&self, rounding: Rounding, quantized_weights: bool) -> (Vec<f64>, f64) {
+        let mut values = if self.form == InputForm::Quantized {
+            let block = |block: QuantizedBlock| block.codes.map(|code| f64::from(block.scale as f32) * f64::from(code));
+            self.quantized().into_iter().flat_map(block).collect()
+        } else if rounding == Rounding::Q8_1 && quantized_weights {
+            self.quantized().into_iter().flat_map(QuantizedBlock::values).collect()
+        } else {
+            self.exact()
+        };
+        match (self.form, rounding) {
+            // A kernel may apply the norm's factor before or after it rounds.
+            (InputForm::Normed { .. }, _) => return (values, reference::unit_roundoff(rounding)),
+            (_, Rounding::F16) => values.chunks_mut(self.columns).for_each(reference::round_token::<f16>),
+            (_, Rounding::BF16) => values.chunks_mut(self.columns).for_each(reference::round_token::<bf16>),
+            (_, Rounding::None | Rounding::Q8_1) => {}
         }
-        multiply(matrix, &self.quantized().into_iter().flat_map(QuantizedBlock::values).collect::<Vec<_>>(), stride)
-    }
-
-    /// [`Activations::product`] without quantizing the activations, as the naive kernel computes it.
-    pub fn float_product(&self, matrix: &HostMatrix, stride: usize) -> Vec<Approx> {
-        multiply(matrix, &self.exact(), stride)
-    }
-
-    /// `activation(gate × input) * (up × input)`, for the rows that [`Activations::product`] works out.
-    pub fn gated(&self, activation: Activation, matrices: [&HostMatrix; 2], stride: usize) -> Vec<Approx> {
-        let [gates, ups] = matrices.map(|matrix| self.product(matrix, stride));
-        let gated = |(gate, up)| if gate == Approx::ANY { gate } else { reference::gate(activation, gate, up) };
-        gates.into_iter().zip(ups).map(gated).collect()
+        (values, 0.0)
     }
 
     fn exact(&self) -> Vec<f64> {
@@ -109,21 +144,19 @@ impl Activations {
 impl DeviceActivations {
     /// The input, in the form that it was made for.
     pub fn input(&self) -> Input<'_> {
-        match (&self.quantized, self.form) {
-            (Some((codes, scales)), _) => Input::Quantized { codes: codes.view(), scales: scales.view() },
-            (None, InputForm::Normed { .. }) => Input::Normed { input: self.values.view(), norm: self.norm.view() },
-            (None, _) => Input::Float(self.values.view()),
-        }
+        self.first(self.values.view().len() / self.columns).expect("it holds all of its tokens")
     }
-}
 
-fn multiply(matrix: &HostMatrix, inputs: &[f64], stride: usize) -> Vec<Approx> {
-    let (rows, columns) = (matrix.shape().rows, matrix.shape().columns);
-    let row_products = |row: usize| -> Option<Vec<Approx>> {
-        let weights = (row.is_multiple_of(stride) || row == rows - 1).then(|| matrix.row(row))?;
-        Some(inputs.chunks(columns).map(|input| Approx::sum(weights.iter().zip(input).map(|(w, x)| w * x))).collect())
-    };
-    let by_row: Vec<_> = (0..rows).into_par_iter().map(row_products).collect();
-    let by_token = |token| by_row.iter().map(move |row| row.as_ref().map_or(Approx::ANY, |row: &Vec<_>| row[token]));
-    (0..inputs.len() / columns).flat_map(by_token).collect()
+    /// The first tokens of the input.
+    pub fn first(&self, tokens: usize) -> flashweld::Result<Input<'_>> {
+        let len = tokens * self.columns;
+        let input = self.values.part(0..len)?;
+        Ok(match (&self.quantized, self.form) {
+            (Some((codes, scales)), _) => {
+                Input::Quantized { codes: codes.part(0..len)?, scales: scales.part(0..len / BLOCK * 2)? }
+            }
+            (None, InputForm::Normed { .. }) => Input::Normed { input, norm: self.norm.view() },
+            (None, _) => Input::Float(input),
+        })
+    }
 }

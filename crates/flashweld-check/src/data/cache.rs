@@ -120,7 +120,7 @@ impl DeviceCache {
 }
 
 /// The elements of a pool that hold one head of one token.
-pub(super) fn slot(heads: Heads, page: usize, kv_head: usize, position: usize) -> std::ops::Range<usize> {
+pub fn slot(heads: Heads, page: usize, kv_head: usize, position: usize) -> std::ops::Range<usize> {
     let start = ((page * heads.kv + kv_head) * PAGE_TOKENS + position % PAGE_TOKENS) * heads.dim;
     start..start + heads.dim
 }

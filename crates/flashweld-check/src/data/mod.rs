@@ -10,8 +10,8 @@ mod scenario;
 
 pub use activations::{Activations, DeviceActivations};
 pub use attention::{DeviceAttention, HostAttention};
-pub use cache::{DeviceCache, HostCache};
+pub use cache::{DeviceCache, HostCache, slot};
 pub use matrix::HostMatrix;
-pub use qkv::{Placement, QkvOperands};
+pub use qkv::{Placement, QkvOperands, exact_frequencies};
 pub use random::Random;
 pub(crate) use scenario::{Content, Layout, Scenario};

@@ -1,6 +1,6 @@
-use std::f64::consts::TAU;
+use std::{collections::BTreeMap, f64::consts::TAU};
 
-use flashweld::{KvOutput, NO_POSITION, PAGE_TOKENS, QkvEpilogue, QkvViews, RopeFrequencies, f16};
+use flashweld::{KvOutput, PAGE_TOKENS, QkvEpilogue, QkvViews, RopeFrequencies, f16};
 
 use super::cache::slot;
 use crate::{Approx, Failure, Guarded, Rig, reference};
@@ -8,7 +8,7 @@ use crate::{Approx, Failure, Guarded, Rig, reference};
 /// Where a token is in its sequence, and what its row of the page table says of that place.
 #[derive(Debug, Clone, Copy)]
 pub enum Placement {
-    /// At a position with a page of its own, unless that is [`NO_POSITION`] or past the table.
+    /// At a position with a page, unless that is [`flashweld::NO_POSITION`] or past the table.
     At(u32),
     /// At a position whose entry is this many pages past the end of the pool.
     PastThePool(u32, u32),
@@ -22,6 +22,13 @@ impl Placement {
         let (Self::At(position) | Self::PastThePool(position, _)) = self;
         position
     }
+}
+
+/// RoPE's frequencies, moved to ones that a device holds exactly, which keeps a comparison tight at any position.
+pub fn exact_frequencies(epilogue: &QkvEpilogue) -> Vec<f64> {
+    let unit = TAU / 2f64.powi(32);
+    let frequencies = epilogue.rope.map_or(Vec::new(), |rope| rope.frequencies(10_000.0));
+    frequencies.iter().map(|frequency| (frequency / unit).round() * unit).collect()
 }
 
 /// Everything that a [`QkvEpilogue`] reads and writes.
@@ -54,25 +61,26 @@ impl QkvOperands {
         let (tokens, heads) = (placements.len(), epilogue.heads);
         let widths = heads.widths();
         let bias = rig.random.bells(widths.iter().sum());
-        // Frequencies that the device holds exactly keep the comparison tight at any position.
-        let unit = TAU / 2f64.powi(32);
-        let frequencies = epilogue.rope.map_or(Vec::new(), |rope| rope.frequencies(10_000.0));
-        let frequencies: Vec<f64> = frequencies.iter().map(|frequency| (frequency / unit).round() * unit).collect();
+        let frequencies = exact_frequencies(&epilogue);
 
-        // Every other entry names a spare page, which must stay as it is.
-        let pages = rig.random.permutation(tokens + 1);
+        // Tokens of one sequence may share an entry. Every other entry names a spare page, which must stay as it is.
         let row_len = Placement::TABLE_END as usize / PAGE_TOKENS;
-        let mut table = vec![pages[tokens]; tokens * row_len];
-        let mut places = Vec::new();
-        for ((row, &placement), &page) in table.chunks_mut(row_len).zip(placements).zip(&pages) {
-            let (page, in_pool) = match placement {
-                Placement::At(_) => (page, true),
-                Placement::PastThePool(_, excess) => (excess.saturating_add(pages.len() as u32), false),
+        let entry = |token: usize| {
+            let column = placements[token].position() as usize / PAGE_TOKENS;
+            (column < row_len).then(|| token / epilogue.sequence_tokens * row_len + column)
+        };
+        let entries: BTreeMap<usize, Placement> =
+            (0..tokens).filter_map(|token| Some((entry(token)?, placements[token]))).collect();
+        let pages = rig.random.permutation(entries.len() + 1);
+        let mut table = vec![pages[entries.len()]; tokens / epilogue.sequence_tokens * row_len];
+        for ((entry, placement), &page) in entries.into_iter().zip(&pages) {
+            table[entry] = match placement {
+                Placement::At(_) => page,
+                Placement::PastThePool(_, excess) => excess.saturating_add(pages.len() as u32),
             };
-            let entry = row.get_mut(placement.position() as usize / PAGE_TOKENS);
-            places.push((placement.position(), (in_pool && entry.is_some()).then_some(page as usize)));
-            entry.into_iter().for_each(|entry| *entry = page);
         }
+        let page = |token: usize| entry(token).map(|entry| table[entry] as usize).filter(|&page| page < pages.len());
+        let places: Vec<_> = (0..tokens).map(|token| (placements[token].position(), page(token))).collect();
         table.iter_mut().for_each(|page| *page = page.saturating_add(skipped_pages as u32));
 
         let kv = if epilogue.cache {
@@ -128,21 +136,9 @@ impl QkvOperands {
 
     /// Applies the bias and RoPE to the product of matrix `index`.
     fn finish(&self, index: usize, product: &[Approx]) -> Vec<Approx> {
-        let QkvEpilogue { heads, bias, rope, .. } = self.epilogue;
-        let widths = heads.widths();
-        let biases = &self.bias[widths[..index].iter().sum()..];
         let mut finished = product.to_vec();
-        for (row, &(position, _)) in finished.chunks_mut(widths[index]).zip(&self.places) {
-            if bias {
-                row.iter_mut().zip(biases).for_each(|(element, &bias)| *element = *element + Approx::exact(bias));
-            }
-            match rope.filter(|_| index < 2) {
-                Some(_) if position == NO_POSITION => row.fill(Approx::ANY),
-                Some(rope) => row
-                    .chunks_mut(heads.dim)
-                    .for_each(|head| reference::rotate(head, rope, &self.frequencies, position)),
-                None => {}
-            }
+        for (row, &(position, _)) in finished.chunks_mut(self.epilogue.heads.widths()[index]).zip(&self.places) {
+            reference::finish_qkv(row, index, &self.epilogue, &self.bias, &self.frequencies, position);
         }
         finished
     }

@@ -1,11 +1,13 @@
 //! Every op in plain f64, with the error that a kernel's f32 arithmetic may add.
 
 mod attention;
+mod product;
 mod sampling;
 mod weights;
 
 pub use attention::{Attended, KvHead, merge};
-use flashweld::{Activation, Rope, RopePairing, f16};
+use flashweld::{Activation, NO_POSITION, QkvEpilogue, Rope, RopePairing, f16};
+pub use product::{WeightRow, round_token, unit_roundoff};
 pub use sampling::Candidates;
 pub use weights::dequantize;
 
@@ -65,6 +67,9 @@ pub fn gate(activation: Activation, gate: Approx, up: Approx) -> Approx {
     const STEEPEST: f64 = 1.13;
     // Below this, a kernel may cut the tail off.
     const NEGLIGIBLE: f64 = 1e-9;
+    if gate == Approx::ANY {
+        return gate;
+    }
     let x = gate.value;
     let value = match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
@@ -87,6 +92,26 @@ pub fn rotate(head: &mut [Approx], rope: Rope, frequencies: &[f64], position: u3
         let [sin, minus_sin, cos] = [sin, -sin, cos].map(|value| Approx { value, allowance: SINE_ERROR });
         let (x, y) = (head[first], head[second]);
         (head[first], head[second]) = (x * cos + y * minus_sin, x * sin + y * cos);
+    }
+}
+
+/// Applies the bias and RoPE to one token's product with matrix `index` (Q, K or V). `bias` is that of all three.
+pub fn finish_qkv(
+    product: &mut [Approx],
+    index: usize,
+    epilogue: &QkvEpilogue,
+    bias: &[f32],
+    frequencies: &[f64],
+    position: u32,
+) {
+    if epilogue.bias {
+        let bias = &bias[epilogue.heads.widths()[..index].iter().sum()..];
+        product.iter_mut().zip(bias).for_each(|(element, &bias)| *element = *element + Approx::exact(bias));
+    }
+    match epilogue.rope.filter(|_| index < 2) {
+        Some(_) if position == NO_POSITION => product.fill(Approx::ANY),
+        Some(rope) => product.chunks_mut(epilogue.heads.dim).for_each(|head| rotate(head, rope, frequencies, position)),
+        None => {}
     }
 }
 

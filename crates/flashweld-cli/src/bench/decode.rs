@@ -5,7 +5,7 @@ use flashweld::{DecodeAttention, Device, Heads, Plan, f16};
 use flashweld_check::{Rig, data::HostCache};
 use serde_json::json;
 
-use super::meter::{Meter, Work, plan_all, require_size, rotated, time};
+use super::meter::{Meter, Pace, Work, plan_all, require_size, rotated, time};
 
 /// About this many heads of a result are compared with the reference.
 const CHECKED_HEADS: usize = 4;
@@ -70,7 +70,7 @@ fn measure(meter: &Meter, rig: &mut Rig, plan: &Plan<DecodeAttention>, length: u
     let (stream, queries, copies) =
         (&rig.stream, rig.upload(&queries)?, rotated(work.bytes, |_| cache.upload(rig, 0))?);
     let (mut output, mut workspace) = (rig.output(expected.len())?, rig.workspace(plan.workspace_bytes())?);
-    let seconds = time(stream, &copies, |cache| {
+    let seconds = time(stream, Pace::THOROUGH, &copies, |cache| {
         plan.run(stream, queries.view(), cache.view(), output.view_mut(), &mut workspace)
     })?;
     rig.expect("output", &output, &expected)?;

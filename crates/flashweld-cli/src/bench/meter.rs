@@ -6,8 +6,7 @@ use std::{
 };
 
 use anyhow::ensure;
-use clap::builder::RangedU64ValueParser;
-use flashweld::{Buffer, Device, Graph, MatmulKernel, Scan, Stream};
+use flashweld::{Buffer, Device, Graph, Scan, Stream};
 use flashweld_check::data::Random;
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -16,57 +15,29 @@ use serde_json::{Value, json};
 const ROTATED_BYTES: usize = 500_000_000;
 /// Twice the largest matrix of a 405B model in f32.
 const MAX_OPERAND_BYTES: usize = 1 << 34;
-/// The reference holds several copies of the activations in f64.
-const MAX_TOKENS: u64 = 8192;
 /// The most calls in a graph, and so the most copies of an operand.
 const MAX_CALLS: usize = 8192;
-/// A graph runs at least this long, which hides its launch.
-const GRAPH_TIME: Duration = Duration::from_millis(10);
-/// Replays stop after this long, or at the most samples, but not before the fewest.
-const SAMPLING: (Duration, usize) = (Duration::from_millis(400), 5);
 const MOST_SAMPLES: usize = 15;
-/// The same for [`time_briefly`], which bench/attention.py follows.
+/// The pace of [`time_briefly`], which bench/attention.py follows.
 const BRIEF_WARM_UP: Duration = Duration::from_millis(10);
 const BRIEF_GRAPH_TIME: Duration = Duration::from_millis(4);
 const BRIEF_SAMPLING: (Duration, usize) = (Duration::from_millis(40), 5);
 /// A call that takes this long is timed by its warm-up alone.
 const SLOW_CALL: Duration = Duration::from_millis(250);
-/// About this many rows of a result are compared with the reference.
-const CHECKED_ROWS: usize = 128;
 
-/// The options that the projection benchmarks share.
-#[derive(clap::Args)]
-pub struct ProjectionOptions {
-    /// The tokens multiplied at once.
-    #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_TOKENS))]
-    pub tokens: Vec<usize>,
-    /// The kernel to time.
-    #[arg(long, value_enum, default_value_t = Kernel::Auto)]
-    pub kernel: Kernel,
-    /// Leave out the slower ways that the gain is measured against.
-    #[arg(long)]
-    pub no_baselines: bool,
-    /// Print a line of JSON for each result.
-    #[arg(long)]
-    pub json: bool,
+/// How much time a measurement may spend.
+#[derive(Clone, Copy)]
+pub struct Pace {
+    /// A graph runs at least this long, which hides its launch.
+    graph: Duration,
+    /// Replays stop after this long, or at [`MOST_SAMPLES`], but not before this many.
+    sampling: (Duration, usize),
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Kernel {
-    /// The fastest that the device has.
-    Auto,
-    /// The one that needs no special hardware.
-    Portable,
-}
-
-impl From<Kernel> for MatmulKernel {
-    fn from(kernel: Kernel) -> Self {
-        match kernel {
-            Kernel::Auto => Self::Auto,
-            Kernel::Portable => Self::Portable,
-        }
-    }
+impl Pace {
+    pub const THOROUGH: Self = Self { graph: Duration::from_millis(10), sampling: (Duration::from_millis(400), 5) };
+    /// For comparing many kernels.
+    pub const QUICK: Self = Self { graph: Duration::from_millis(2), sampling: (Duration::from_millis(15), 5) };
 }
 
 /// One thing that is timed in several ways.
@@ -92,7 +63,6 @@ impl Meter {
     /// Measures the read limit, and starts the table.
     pub fn new(device: &Device, json: bool) -> anyhow::Result<Self> {
         let limit_bytes_per_second = read_limit(device)?;
-        eprintln!("read limit: {:.1} GB/s", limit_bytes_per_second / 1e9);
         if !json {
             let [work, way, time, rate, flops, share] = ["work", "way", "µs", "GB/s", "TFLOP/s", "of limit"];
             writeln!(io::stdout(), "{work:<46} {way:<8} {time:>10} {rate:>8} {flops:>8} {share:>8}  gain of fused")?;
@@ -140,11 +110,6 @@ pub fn rotated<T, E>(bytes: usize, upload: impl FnMut(usize) -> Result<T, E>) ->
     (0..copies.min(MAX_CALLS)).map(upload).collect()
 }
 
-/// The stride that samples `rows`. It is odd, so that it meets every row of a tile.
-pub fn checked_stride(rows: usize) -> usize {
-    (rows / CHECKED_ROWS) | 1
-}
-
 /// Plans for each descriptor, compiling on all cores.
 pub fn plan_all<D: Sync, P: Send>(
     descriptors: &[D],
@@ -156,6 +121,7 @@ pub fn plan_all<D: Sync, P: Send>(
 /// The median seconds of one `call`, by wall clock over replays of a graph that makes it on each copy in turn.
 pub fn time<T>(
     stream: &Stream,
+    pace: Pace,
     copies: &[T],
     mut call: impl FnMut(&T) -> flashweld::Result<()>,
 ) -> flashweld::Result<f64> {
@@ -165,14 +131,14 @@ pub fn time<T>(
     // The first replay of a graph also loads it.
     let warmed = |graph: Graph| replay(&graph).and_then(|_| Ok((replay(&graph)?, graph)));
 
-    if warmed(capture(1)?)?.0 >= GRAPH_TIME {
+    if warmed(capture(1)?)?.0 >= pace.graph {
         // One call hides its own launch, so a slow baseline is spared whole passes over the copies.
-        return median(SAMPLING, || replay(&capture(1)?));
+        return median(pace.sampling, || replay(&capture(1)?));
     }
     let (pass, graph) = warmed(capture(copies.len())?)?;
-    let passes = (GRAPH_TIME.div_duration_f64(pass).ceil() as usize).clamp(1, MAX_CALLS / copies.len());
+    let passes = (pace.graph.div_duration_f64(pass).ceil() as usize).clamp(1, MAX_CALLS / copies.len());
     let graph = if passes == 1 { graph } else { warmed(capture(passes * copies.len())?)?.1 };
-    Ok(median(SAMPLING, || replay(&graph))? / (passes * copies.len()) as f64)
+    Ok(median(pace.sampling, || replay(&graph))? / (passes * copies.len()) as f64)
 }
 
 /// The median seconds of one `call` on the same operands, in about 50 ms.
@@ -211,7 +177,7 @@ fn median(
 }
 
 /// The bytes a second at which the device scans over a gigabyte.
-fn read_limit(device: &Device) -> anyhow::Result<f64> {
+pub fn read_limit(device: &Device) -> anyhow::Result<f64> {
     const PIECE_WORDS: usize = 1 << 22;
     const PIECES: usize = 65;
     let stream = device.stream()?;
@@ -232,8 +198,11 @@ fn read_limit(device: &Device) -> anyhow::Result<f64> {
     let buffers = (0..PIECES.div_ceil(pieces)).map(fill).collect::<flashweld::Result<Vec<_>>>()?;
 
     let (plan, mut output) = (Scan { words }.plan(device)?, Buffer::zeros(device, Scan::OUTPUTS)?);
-    let seconds = time(&stream, &buffers, |buffer| plan.run(&stream, buffer.view(), output.view_mut()))?;
+    let seconds =
+        time(&stream, Pace::THOROUGH, &buffers, |buffer| plan.run(&stream, buffer.view(), output.view_mut()))?;
     let [read, written] = [stream.to_vec(output.view())?, piece].map(|words| words.iter().fold(0, |a, b| a ^ b));
     ensure!(read == written, "the scan that measures the read limit gave {read:#010x}, not {written:#010x}");
-    Ok((words * size_of::<u32>()) as f64 / seconds)
+    let limit = (words * size_of::<u32>()) as f64 / seconds;
+    eprintln!("read limit: {:.1} GB/s", limit / 1e9);
+    Ok(limit)
 }

@@ -6,4 +6,8 @@ pub mod decode;
 pub mod fused;
 pub mod matmul;
 mod meter;
+mod planned;
+mod projections;
+mod prompt;
 mod unfused;
+mod workload;

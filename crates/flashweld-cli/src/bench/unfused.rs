@@ -1,80 +1,106 @@
 //! Projections as a chain of separate ops: the baseline that fusion is measured against.
 
 use flashweld::{
-    Device, Input, InputForm, Matmul, MatmulKernel, MatrixShape, Plan, Quantize, RmsNorm, Stream, Weights, Workspace,
+    Buffer, Device, Epilogue, Gate, Input, InputForm, Matmul, Plan, Projection, Quantize, RmsNorm, RopeCache, Stream,
+    ViewMut, Weights, Workspace,
 };
-use flashweld_check::{Failure, Guarded, Rig, data::DeviceActivations};
 
-/// RMSNorm if the input asks for it, quantization if the weights do, and a matmul for each matrix of one type.
+use super::prompt::Prompt;
+
+/// RMSNorm if the input asks for it, quantization if the weights do, a matmul for each matrix of one type, and the
+/// epilogue.
 pub struct UnfusedPlans {
     norm: Option<Plan<RmsNorm>>,
-    quantize: Option<Plan<Quantize>>,
-    matmuls: Vec<Plan<Matmul>>,
+    pub quantize: Option<Plan<Quantize>>,
+    pub matmuls: Vec<Plan<Matmul>>,
+    finish: Option<Finish>,
+}
+
+enum Finish {
+    Gate(Plan<Gate>),
+    Rope(Plan<RopeCache>),
 }
 
 /// The plans, with the buffers between them.
 pub struct Unfused<'a> {
     plans: &'a UnfusedPlans,
-    normed: Guarded<f32>,
-    codes: Guarded<i8>,
-    scales: Guarded<f32>,
-    workspace: Workspace,
-    /// The product of each matrix.
-    pub products: Vec<Guarded<f32>>,
+    normed: Buffer<f32>,
+    codes: Buffer<i8>,
+    scales: Buffer<f32>,
+    products: Vec<Buffer<f32>>,
 }
 
 impl UnfusedPlans {
-    pub fn new(
-        device: &Device,
-        matrices: &[MatrixShape],
-        tokens: usize,
-        input: InputForm,
-        kernel: MatmulKernel,
-    ) -> flashweld::Result<Self> {
-        let (width, quantized) = (matrices[0].columns, matrices[0].weight_type.is_quantized());
+    pub fn new(device: &Device, projection: &Projection) -> flashweld::Result<Self> {
+        let Projection { tokens, ref matrices, input, epilogue, kernel } = *projection;
+        let (width, quantized) = (projection.columns(), matrices[0].weight_type.is_quantized());
         let norm = match input {
             InputForm::Normed { epsilon } => Some(RmsNorm { tokens, width, epsilon }.plan(device)?),
             _ => None,
         };
+        let finish = match epilogue {
+            Epilogue::Store | Epilogue::Add => None,
+            Epilogue::Gate(activation) => {
+                Some(Finish::Gate(Gate { tokens, width: matrices[0].rows, activation }.plan(device)?))
+            }
+            Epilogue::Qkv(epilogue) => Some(Finish::Rope(RopeCache { tokens, epilogue }.plan(device)?)),
+        };
         let input = if quantized { InputForm::Quantized } else { InputForm::Float };
-        let matmul = |&shape| Matmul { input, kernel, ..Matmul::new(shape, tokens) }.plan(device);
+        let residual = epilogue == Epilogue::Add;
+        let matmul = |&weights| Matmul { weights, tokens, input, residual, kernel }.plan(device);
         Ok(Self {
             norm,
             quantize: quantized.then(|| Quantize { tokens, width }.plan(device)).transpose()?,
             matmuls: matrices.iter().map(matmul).collect::<Result<_, _>>()?,
+            finish,
         })
     }
 
-    pub fn with_buffers(&self, rig: &Rig) -> Result<Unfused<'_>, Failure> {
-        let Matmul { tokens, weights: MatrixShape { columns: width, .. }, .. } = *self.matmuls[0].descriptor();
+    pub fn with_buffers(&self, device: &Device) -> flashweld::Result<Unfused<'_>> {
+        let Matmul { tokens, weights, .. } = *self.matmuls[0].descriptor();
         let quantize = self.quantize.as_ref().map(Plan::descriptor);
-        let product = |plan: &Plan<Matmul>| rig.output(tokens * plan.descriptor().weights.rows);
+        let product = |plan: &Plan<Matmul>| Buffer::zeros(device, tokens * plan.descriptor().weights.rows);
         Ok(Unfused {
             plans: self,
-            normed: rig.output(tokens * width)?,
-            codes: rig.output(quantize.map_or(0, |_| tokens * width))?,
-            scales: rig.output(quantize.map_or(0, Quantize::scales_len))?,
-            workspace: rig.workspace(self.matmuls.iter().map(Plan::workspace_bytes).fold(0, usize::max))?,
+            normed: Buffer::zeros(device, tokens * weights.columns)?,
+            codes: Buffer::zeros(device, quantize.map_or(0, |_| tokens * weights.columns))?,
+            scales: Buffer::zeros(device, quantize.map_or(0, Quantize::scales_len))?,
             products: self.matmuls.iter().map(product).collect::<Result<_, _>>()?,
         })
     }
 }
 
 impl Unfused<'_> {
-    pub fn run(&mut self, stream: &Stream, weights: &[Weights], input: &DeviceActivations) -> flashweld::Result<()> {
-        let mut floats = input.values.view();
-        if let Some(norm) = &self.plans.norm {
-            norm.run(stream, floats, input.norm.view(), self.normed.view_mut())?;
-            floats = self.normed.view();
+    /// `prompt` is there for QKV.
+    pub fn run(
+        &mut self,
+        stream: &Stream,
+        weights: &[Weights],
+        input: Input<'_>,
+        (output, prompt): (ViewMut<'_, f32>, Option<&mut Prompt>),
+        workspace: &mut Workspace,
+    ) -> flashweld::Result<()> {
+        let (Self { plans, normed, codes, scales, products }, mut input) = (self, input);
+        if let (Some(plan), Input::Normed { input: floats, norm }) = (&plans.norm, input) {
+            plan.run(stream, floats, norm, normed.view_mut())?;
+            input = normed.view().into();
         }
-        let mut input = Input::Float(floats);
-        if let Some(quantize) = &self.plans.quantize {
-            quantize.run(stream, floats, self.codes.view_mut(), self.scales.view_mut())?;
-            input = Input::Quantized { codes: self.codes.view(), scales: self.scales.view() };
+        if let (Some(plan), Input::Float(floats)) = (&plans.quantize, input) {
+            plan.run(stream, floats, codes.view_mut(), scales.view_mut())?;
+            input = Input::Quantized { codes: codes.view(), scales: scales.view() };
         }
-        for ((plan, weights), product) in self.plans.matmuls.iter().zip(weights).zip(&mut self.products) {
-            plan.run(stream, weights, input, product.view_mut(), &mut self.workspace)?;
+        let Some(finish) = &plans.finish else {
+            return plans.matmuls[0].run(stream, &weights[0], input, output, workspace);
+        };
+        for ((plan, weights), product) in plans.matmuls.iter().zip(weights).zip(&mut *products) {
+            plan.run(stream, weights, input, product.view_mut(), workspace)?;
         }
-        Ok(())
+        match finish {
+            Finish::Gate(plan) => plan.run(stream, [0, 1].map(|index| products[index].view()), output),
+            Finish::Rope(plan) => {
+                let views = prompt.expect("QKV has a prompt").views(plan.descriptor().tokens, output)?;
+                plan.run(stream, [0, 1, 2].map(|index| products[index].view()), views)
+            }
+        }
     }
 }

@@ -31,9 +31,13 @@ impl GateUp {
 
     /// Validates the descriptor and compiles its kernel.
     pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
-        let Self { weights, tokens, input, activation, kernel } = self;
-        let epilogue = Epilogue::Gate(activation);
-        Plan::new(device, self, &Op::Project(Projection { tokens, matrices: weights.into(), input, epilogue, kernel }))
+        Plan::new(device, self, &Op::Project(self.into()))
+    }
+}
+
+impl From<GateUp> for Projection {
+    fn from(GateUp { weights, tokens, input, activation, kernel }: GateUp) -> Self {
+        Self { tokens, matrices: weights.into(), input, epilogue: Epilogue::Gate(activation), kernel }
     }
 }
 

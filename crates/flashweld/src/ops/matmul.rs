@@ -10,8 +10,7 @@ use crate::{
 
 /// Weights times activations: `output[token][row] = Σ weights[row][column] * input[token][column]`.
 ///
-/// One pass over the weights serves up to four tokens, and more tokens take more passes. Sums are f32, and a call
-/// gives the same bits every time.
+/// [`Plan::rounding`] says what the kernel rounds. Sums are f32, and a call gives the same bits every time.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Matmul {
     /// The matrix.
@@ -34,9 +33,14 @@ impl Matmul {
 
     /// Validates the descriptor and compiles its kernel.
     pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
-        let Self { weights, tokens, input, residual, kernel } = self;
+        Plan::new(device, self, &Op::Project(self.into()))
+    }
+}
+
+impl From<Matmul> for Projection {
+    fn from(Matmul { weights, tokens, input, residual, kernel }: Matmul) -> Self {
         let epilogue = if residual { Epilogue::Add } else { Epilogue::Store };
-        Plan::new(device, self, &Op::Project(Projection { tokens, matrices: vec![weights], input, epilogue, kernel }))
+        Self { tokens, matrices: vec![weights], input, epilogue, kernel }
     }
 }
 

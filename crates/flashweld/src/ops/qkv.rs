@@ -91,9 +91,13 @@ impl Qkv {
 
     /// Validates the descriptor and compiles its kernel.
     pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
-        let Self { weights, tokens, input, epilogue, kernel } = self;
-        let epilogue = Epilogue::Qkv(epilogue);
-        Plan::new(device, self, &Op::Project(Projection { tokens, matrices: weights.into(), input, epilogue, kernel }))
+        Plan::new(device, self, &Op::Project(self.into()))
+    }
+}
+
+impl From<Qkv> for Projection {
+    fn from(Qkv { weights, tokens, input, epilogue, kernel }: Qkv) -> Self {
+        Self { tokens, matrices: weights.into(), input, epilogue: Epilogue::Qkv(epilogue), kernel }
     }
 }
 
