@@ -62,6 +62,10 @@ pub enum Role {
     Part(u8),
     /// Its f32 log-sum-exp.
     PartLogSumExp(u8),
+    /// Activations as a kernel's first launch leaves them for its second, in the scratch memory.
+    Staged,
+    /// The f32 that each staged token's products must be multiplied by.
+    Factors,
     /// Bytes with any content, as many as the kernel asked for.
     Scratch,
     /// u32s that are zero before a launch, and that it leaves zero.
@@ -69,7 +73,7 @@ pub enum Role {
 }
 
 impl Role {
-    const COUNT: usize = 28;
+    const COUNT: usize = 30;
 
     const fn slot(self) -> usize {
         match self {
@@ -97,6 +101,8 @@ impl Role {
             Self::Sinks => 23,
             Self::Part(index) => 24 + index as usize,
             Self::PartLogSumExp(index) => 26 + index as usize,
+            Self::Staged => 28,
+            Self::Factors => 29,
         }
     }
 
@@ -131,6 +137,8 @@ impl Role {
             "second part",
             "first part's log-sum-exp",
             "second part's log-sum-exp",
+            "staged activations",
+            "staged factors",
         ];
         NAMES[self.slot()]
     }

@@ -167,7 +167,7 @@ impl Backend for Portable {
     }
 
     fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>> {
-        self.compile(Schedule::of(op, self.target))
+        self.compile(Schedule::of(op, self.target)?)
     }
 }
 

@@ -52,6 +52,12 @@ impl Compiler {
             .nvrtc
             .compile(&source.text, &options, self.knows_gpu())
             .map_err(|log| Error::Compile { kernel: program.name().into(), log })?;
+        if let Some(folder) = std::env::var_os("FW_DUMP") {
+            let hash = source.text.bytes().fold(0u32, |h, b| h.wrapping_mul(31).wrapping_add(b as u32));
+            let path = std::path::Path::new(&folder).join(format!("{}-{hash:08x}", program.name()));
+            std::fs::write(path.with_extension("cubin"), &image).unwrap();
+            std::fs::write(path.with_extension("cu"), format!("// {program:?}\n{}", source.text)).unwrap();
+        }
         if let Some(cache) = &self.cache {
             // A cache that cannot be written costs only the time of compiling again.
             cache.put(&key, &image).ok();

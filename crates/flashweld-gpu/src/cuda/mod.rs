@@ -15,7 +15,7 @@ use std::{env, ffi::OsString, sync::Arc};
 use flashweld_core::{
     Error, Result,
     backend::{Backend, DeviceInfo, DeviceKind, Kernel, Mailbox, Memory, Queue},
-    op::Op,
+    op::{MatmulKernel, Op, Projection},
 };
 
 use self::{
@@ -25,7 +25,11 @@ use self::{
     toolkit::Toolkit,
 };
 pub use self::{offline::open_offline, toolkit::Wheels};
-use crate::{Target, planned::Kernels, schedule::Schedule};
+use crate::{
+    Target,
+    planned::Kernels,
+    schedule::{Schedule, matmul_kernels},
+};
 
 /// Forces a lower level of hardware than the GPU has: `mma` or `portable`.
 const LEVEL_VARIABLE: &str = "FLASHWELD_CUDA_LEVEL";
@@ -149,7 +153,11 @@ impl Backend for Cuda {
         Ok(Some(Box::new(PinnedMailbox::new(&self.context, bytes)?)))
     }
 
+    fn matmul_kernels(&self, projection: &Projection) -> Vec<MatmulKernel> {
+        matmul_kernels(projection, self.target)
+    }
+
     fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>> {
-        self.compile(Schedule::of(op, self.target))
+        self.compile(Schedule::of(op, self.target)?)
     }
 }

@@ -5,11 +5,15 @@ use std::sync::Arc;
 use flashweld_core::{
     Error, Result,
     backend::{Backend, DeviceInfo, DeviceKind, Kernel, Memory, Queue},
-    op::Op,
+    op::{MatmulKernel, Op, Projection},
 };
 
 use super::{ALIGNMENT, compiler::Compiler, least_shared_bytes, target_of, toolkit::Toolkit};
-use crate::{Target, planned::Kernels, schedule::Schedule};
+use crate::{
+    Target,
+    planned::Kernels,
+    schedule::{Schedule, matmul_kernels},
+};
 
 /// As many as an H100 has.
 const PROCESSORS: usize = 132;
@@ -65,9 +69,13 @@ impl Backend for Offline {
         self.refuse()
     }
 
+    fn matmul_kernels(&self, projection: &Projection) -> Vec<MatmulKernel> {
+        matmul_kernels(projection, self.target)
+    }
+
     fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>> {
         let compile =
             |program: &Arc<dyn crate::kernels::Program>| self.compiler.compile(&**program, self.target).map(drop);
-        self.kernels.plan(Schedule::of(op, self.target), compile)
+        self.kernels.plan(Schedule::of(op, self.target)?, compile)
     }
 }

@@ -59,7 +59,10 @@ fn amend(source: &str, program: &dyn Program) -> String {
         .replace("__restrict__", "")
         // Our shuffles are made by whole warps, and asking which lanes are active costs a vote for each.
         .replace("__activemask()", "0xffffffffu")
-        .replace(&format!("__launch_bounds__({units})"), &format!("__launch_bounds__({units}, {resident_cubes})"))
+        .replace(
+            &format!("__launch_bounds__({units})"),
+            &format!("__launch_bounds__({}, {resident_cubes})", program.budgeted_units()),
+        )
 }
 
 /// What CubeCL's front end asks of a device.

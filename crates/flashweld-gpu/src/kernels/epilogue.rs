@@ -12,8 +12,8 @@ use flashweld_core::{
 use half::f16;
 
 use super::{
-    Program,
-    collective::token_and_item,
+    F2, Program,
+    collective::{token_and_item, vector2},
     operands::{Setting, operand, read, setting, token_count},
     ptx,
 };
@@ -46,6 +46,12 @@ impl Ending {
     /// The rows of K, and of V.
     fn kv_rows(&self) -> usize {
         self.qkv().map_or(self.rows, |qkv| qkv.heads.widths()[1])
+    }
+
+    /// Whether every pair is two adjacent outputs, the first at an even index, which one access can take.
+    fn pairs_adjoin(&self) -> bool {
+        let halves = |qkv: QkvEpilogue| qkv.rope.is_some_and(|rope| rope.pairing == RopePairing::Halves);
+        self.rows % 2 == 0 && !self.qkv().is_some_and(halves)
     }
 
     /// The pairs of one token.
@@ -92,9 +98,15 @@ impl Pair {
         let mut turns = 0u32;
         if comptime![ending.epilogue == Epilogue::Add] {
             if live {
-                let output = operand::<f32>(Role::Output);
-                first_addend = output[token * ending.rows + first];
-                second_addend = output[token * ending.rows + min(second, comptime![ending.rows - 1])];
+                if comptime![ending.pairs_adjoin()] {
+                    let both = read::<F2>(Role::Output, (token * ending.rows + first) / 2);
+                    first_addend = both.extract(0usize);
+                    second_addend = both.extract(1usize);
+                } else {
+                    let output = operand::<f32>(Role::Output);
+                    first_addend = output[token * ending.rows + first];
+                    second_addend = output[token * ending.rows + min(second, comptime![ending.rows - 1])];
+                }
             }
         } else if comptime![ending.qkv().is_some()] {
             let qkv = comptime![ending.qkv().unwrap()];
@@ -193,10 +205,15 @@ impl Pair {
     }
 
     fn store(&self, #[comptime] role: Role, first: f32, second: f32, #[comptime] rows: usize) {
-        let mut output = operand::<f32>(role);
-        output[self.token * rows + self.first] = first;
-        if self.second < rows {
-            output[self.token * rows + self.second] = second;
+        if comptime![self.ending.pairs_adjoin()] {
+            let mut output = operand::<F2>(role);
+            output[(self.token * rows + self.first) / 2] = vector2::<f32>(first, second);
+        } else {
+            let mut output = operand::<f32>(role);
+            output[self.token * rows + self.first] = first;
+            if self.second < rows {
+                output[self.token * rows + self.second] = second;
+            }
         }
     }
 

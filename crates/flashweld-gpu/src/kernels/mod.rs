@@ -15,11 +15,13 @@ pub mod decode_attention;
 pub mod epilogue;
 pub mod flash;
 pub mod operands;
+pub mod pipe;
 pub mod project;
 pub mod ptx;
 pub mod rows;
 pub mod sample;
 pub mod scan;
+pub mod tiled;
 pub mod weights;
 
 use std::fmt::Debug;
@@ -42,6 +44,11 @@ pub trait Program: Debug + Send + Sync + 'static {
     /// The units of a cube.
     fn units(&self) -> usize {
         PLAIN_UNITS
+    }
+
+    /// The units that a cube is given registers for.
+    fn budgeted_units(&self) -> usize {
+        self.units()
     }
 
     /// The cubes that must fit on a multiprocessor, which caps their registers.

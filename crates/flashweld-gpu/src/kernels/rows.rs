@@ -17,12 +17,13 @@ use super::{
 use crate::Target;
 
 #[cube]
-fn load_row_group(row: usize, group: usize, #[comptime] matrix: MatrixShape) -> RowGroup {
+fn load_row_group(row: usize, group: usize, #[comptime] matrix: MatrixShape, #[comptime] target: Target) -> RowGroup {
     let chunk = group / CHUNK_GROUPS;
     let start = chunk_start(row / TILE_ROWS, chunk, matrix);
     let place = group % CHUNK_GROUPS * TILE_QUADS + row % TILE_ROWS / QUAD_ROWS;
     let packed = operand::<U4>(comptime![Role::Matrix(0)]);
-    Fragment::load(&packed, start, chunk_groups(chunk, matrix), place, comptime![matrix.layout()]).row(row % QUAD_ROWS)
+    Fragment::load(&packed, start, chunk_groups(chunk, matrix), place, comptime![matrix.layout()], target)
+        .row(row % QUAD_ROWS)
 }
 
 /// Looks up a row for each token, with a unit for each group.
@@ -49,7 +50,7 @@ fn embed(#[comptime] matrix: MatrixShape, #[comptime] target: Target) {
     ptx::take_turn(target);
     if group < groups {
         let row = read::<u32>(Role::Tokens, token) as usize;
-        let weights = load_row_group(min(row, comptime![matrix.rows - 1]), group, matrix);
+        let weights = load_row_group(min(row, comptime![matrix.rows - 1]), group, matrix, target);
         let mut output = operand::<f32>(Role::Output);
         #[unroll]
         for column in 0..width {
@@ -87,7 +88,7 @@ fn naive(#[comptime] matrix: MatrixShape, #[comptime] target: Target) {
         let input = operand::<f32>(Role::Input);
         let mut sum = 0.0f32;
         for group in 0..groups {
-            let weights = load_row_group(row, group, matrix);
+            let weights = load_row_group(row, group, matrix, target);
             let mut group_sum = 0.0f32;
             #[unroll]
             for column in 0..width {

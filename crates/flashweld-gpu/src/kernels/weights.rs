@@ -7,9 +7,11 @@ use flashweld_core::{
 };
 
 use super::{
-    F2, U4,
-    collective::{filled, unpack_halves},
+    U2, U4,
+    collective::{filled, unpack_halves, vector2},
+    ptx,
 };
+use crate::Target;
 
 /// The rows in one 16-byte load of a code plane.
 pub const QUAD_ROWS: usize = 4;
@@ -21,23 +23,25 @@ const VECTOR_BYTES: usize = 16;
 #[derive(CubeType)]
 pub struct Fragment {
     codes: Array<U4>,
-    /// For each plane, two words of two rows each.
-    scales: Array<u32>,
+    /// For each plane, the four rows' elements in one or two words.
+    scales: Array<U2>,
     chunk_scales: U4,
     #[cube(comptime)]
     layout: Layout,
+    #[cube(comptime)]
+    target: Target,
 }
 
-/// One group of one row. A weight is `scale * code + offset`, with a scale for each half of the group.
+/// One group of one row. A weight is `scale * (code - zero point) + offset`, with a scale and an offset for each half.
 #[derive(CubeType)]
 pub struct RowGroup {
     words: Array<u32>,
-    pub low_scale: f32,
-    pub high_scale: f32,
-    /// It is 0 for [`Scales::TwoLevelHalves`], whose zero point the user takes from the codes.
-    pub offset: f32,
+    scales: Array<f32>,
+    offsets: Array<f32>,
     #[cube(comptime)]
     layout: Layout,
+    #[cube(comptime)]
+    target: Target,
 }
 
 /// The groups in a chunk of a row.
@@ -58,10 +62,14 @@ pub fn chunk_start(tile: usize, chunk: usize, #[comptime] matrix: MatrixShape) -
         + chunk * comptime![matrix.layout().chunk_bytes(CHUNK_GROUPS) / VECTOR_BYTES]
 }
 
+/// The bytes of `chunks` chunks from `first`, or of those that the row has left.
 #[cube]
-pub fn chunk_bytes(chunk: usize, #[comptime] matrix: MatrixShape) -> usize {
+pub fn run_bytes(first: usize, #[comptime] chunks: usize, #[comptime] matrix: MatrixShape) -> usize {
     let layout = comptime![matrix.layout()];
-    chunk_groups(chunk, matrix) * comptime![layout.chunk_scale_offset(1)] + comptime![layout.chunk_bytes(0)]
+    let last = min(first + chunks, comptime![layout.chunks(matrix.columns)]) - 1;
+    (last - first) * comptime![layout.chunk_bytes(CHUNK_GROUPS)]
+        + chunk_groups(last, matrix) * comptime![layout.chunk_scale_offset(1)]
+        + comptime![layout.chunk_bytes(0)]
 }
 
 /// An element that is known at run time, without the indexing that would move registers to memory.
@@ -71,31 +79,61 @@ fn pick(vector: U4, index: usize) -> u32 {
     select(index < 2, low, select(index % 2 == 0, vector.extract(2usize), vector.extract(3usize)))
 }
 
+/// The elements of quad `place` of a plane of bytes or of pairs of bytes, which starts at vector `plane`.
+#[cube]
+fn load_narrow(packed: &[U4], plane: usize, place: usize, #[comptime] bytes: usize) -> U2 {
+    let vector = packed[plane + place * bytes / 4];
+    if comptime![bytes == 1] {
+        U2::new(pick(vector, place % 4))
+    } else {
+        let low = select(place % 2 == 0, vector.extract(0usize), vector.extract(2usize));
+        vector2::<u32>(low, select(place % 2 == 0, vector.extract(1usize), vector.extract(3usize)))
+    }
+}
+
+/// A row's element of what [`load_narrow`] gave, in the low bits.
+#[cube]
+fn pick_narrow(quad: U2, row: usize, #[comptime] bytes: usize) -> u32 {
+    select(row < 2, quad.extract(0usize), quad.extract(1usize)) >> (row * comptime![8 * bytes] % 32) as u32
+}
+
 #[cube]
 impl Fragment {
     /// Loads from the chunk of `groups` at vector `start`. `place` is `4 * group + row / 4`.
-    pub fn load(packed: &[U4], start: usize, groups: usize, place: usize, #[comptime] layout: Layout) -> Fragment {
+    pub fn load(
+        packed: &[U4],
+        start: usize,
+        groups: usize,
+        place: usize,
+        #[comptime] layout: Layout,
+        #[comptime] target: Target,
+    ) -> Fragment {
         let mut codes = Array::<U4>::new(comptime![layout.code_planes()]);
         #[unroll]
         for plane in 0..comptime![layout.code_planes()] {
             codes[plane] = packed[start + groups * comptime![layout.code_offset(1, plane) / VECTOR_BYTES] + place];
         }
-        let mut scales = filled::<u32>(0u32, 4usize);
+        let mut scales = filled::<U2>(U2::new(0u32), 2usize);
         #[unroll]
         for plane in 0..comptime![layout.scale_planes()] {
-            let eight = packed[start + groups * comptime![layout.scale_offset(1, plane) / VECTOR_BYTES] + place / 2];
-            scales[2 * plane] = select(place % 2 == 0, eight.extract(0usize), eight.extract(2usize));
-            scales[2 * plane + 1] = select(place % 2 == 0, eight.extract(1usize), eight.extract(3usize));
+            let at = start + groups * comptime![layout.scale_offset(1, plane) / VECTOR_BYTES];
+            scales[plane] = load_narrow(packed, at, place, comptime![layout.scale_bytes()]);
         }
         let mut chunk_scales = U4::new(0u32);
-        if comptime![layout.has_chunk_scales()] {
-            let plane = groups * comptime![layout.chunk_scale_offset(1) / VECTOR_BYTES];
-            chunk_scales = packed[start + plane + place % TILE_QUADS];
+        let at = start + groups * comptime![layout.chunk_scale_offset(1) / VECTOR_BYTES];
+        if comptime![layout.chunk_scale_bytes() == 4] {
+            chunk_scales = packed[at + place % TILE_QUADS];
+        } else if comptime![layout.chunk_scale_bytes() == 2] {
+            let quad = load_narrow(packed, at, place % TILE_QUADS, 2usize);
+            #[unroll]
+            for row in 0..QUAD_ROWS {
+                chunk_scales.insert(row, pick_narrow(quad, row.runtime(), 2usize));
+            }
         }
-        Fragment { codes, scales, chunk_scales, layout }
+        Fragment { codes, scales, chunk_scales, layout, target }
     }
 
-    /// Decodes the scales of one of the four rows.
+    /// One of the four rows.
     pub fn row(&self, row: usize) -> RowGroup {
         let layout = comptime![self.layout];
         let mut words = Array::<u32>::new(comptime![layout.code_planes()]);
@@ -103,66 +141,154 @@ impl Fragment {
         for plane in 0..comptime![layout.code_planes()] {
             words[plane] = pick(self.codes[plane], row);
         }
-        let pair = select(row < 2, self.scales[0], self.scales[1]);
-        let bits = select(row % 2 == 0, pair, pair >> 16);
-        let chunk_scale = pick(self.chunk_scales, row);
-
-        let mut low_scale = 1.0f32;
-        let mut high_scale = 1.0f32;
-        let mut offset = 0.0f32;
-        if comptime![has(layout, Scales::TwoLevelHalves)] {
-            let scale = f32::reinterpret(chunk_scale);
-            low_scale = scale * f32::cast_from(signed_byte(bits, 0usize));
-            high_scale = scale * f32::cast_from(signed_byte(bits, 1usize));
-        } else if comptime![layout.is_quantized()] {
-            if comptime![has(layout, Scales::TwoLevelAffine)] {
-                let both = unpack_halves(chunk_scale);
-                low_scale = both.extract(0usize) * f32::cast_from(bits & 0xFF);
-                offset = -both.extract(1usize) * f32::cast_from((bits >> 8) & 0xFF);
-            } else if comptime![has(layout, Scales::Affine)] {
-                low_scale = half_of(unpack_halves(pair), row);
-                offset = half_of(unpack_halves(select(row < 2, self.scales[2], self.scales[3])), row);
-            } else {
-                low_scale = half_of(unpack_halves(pair), row);
-                offset = low_scale * comptime![-(layout.zero_point() as f32)];
-            }
-            high_scale = low_scale;
-        }
-        RowGroup { words, low_scale, high_scale, offset, layout }
+        let scale = pick_narrow(self.scales[0], row, comptime![layout.scale_bytes()]);
+        let minimum = pick_narrow(self.scales[1], row, comptime![layout.scale_bytes()]);
+        RowGroup::new(words, scale, minimum, pick(self.chunk_scales, row), layout, comptime![self.target])
     }
 }
 
-/// Whether a layout has this kind of scales.
-pub fn has(layout: Layout, kind: Scales) -> bool {
-    matches!(layout, Layout::Codes { scales, .. } if scales == kind)
+fn has(layout: Layout, kinds: &[Scales]) -> bool {
+    matches!(layout, Layout::Codes { scales, .. } if kinds.contains(&scales))
+}
+
+/// Whether the halves of a group have scales of their own.
+pub fn has_halves(layout: Layout) -> bool {
+    has(layout, &[Scales::TwoLevelHalves, Scales::TwoLevelAffineHalves])
+}
+
+/// Whether its offsets are not all zero.
+pub fn has_offsets(layout: Layout) -> bool {
+    has(layout, &[Scales::Affine, Scales::TwoLevelAffine, Scales::TwoLevelAffineHalves])
+}
+
+/// What [`RowGroup::unsigned_pair`] adds to each code.
+pub fn unsigned_bias(layout: Layout) -> usize {
+    if layout.table().is_some() || layout.code_planes() == 8 { 128 } else { 0 }
+}
+
+fn table_word(layout: Layout, word: usize, bias: usize) -> u32 {
+    let table = layout.table().expect("only layouts with a table look codes up");
+    u32::from_le_bytes(std::array::from_fn(|byte| (table[4 * word + byte] as u8).wrapping_add(bias as u8)))
 }
 
 #[cube]
-fn half_of(pair: F2, row: usize) -> f32 {
-    select(row % 2 == 0, pair.extract(0usize), pair.extract(1usize))
-}
-
-#[cube]
-fn signed_byte(word: u32, #[comptime] byte: usize) -> i32 {
+pub fn signed_byte(word: u32, #[comptime] byte: usize) -> i32 {
     i32::reinterpret(word << comptime![24 - 8 * byte as u32]) >> 24
 }
 
 #[cube]
 impl RowGroup {
+    /// Decodes the scales from the row's elements of the scale planes and of the chunk's, each in a word's low bits.
+    pub fn new(
+        words: Array<u32>,
+        scale: u32,
+        minimum: u32,
+        chunk_scale: u32,
+        #[comptime] layout: Layout,
+        #[comptime] target: Target,
+    ) -> RowGroup {
+        let mut scales = filled::<f32>(1.0f32, 2usize);
+        let mut offsets = filled::<f32>(0.0f32, 2usize);
+        let (outer, outer_minimum) =
+            (unpack_halves(chunk_scale).extract(0usize), unpack_halves(chunk_scale).extract(1usize));
+        #[unroll]
+        for half in 0..2usize {
+            if comptime![has(layout, &[Scales::Symmetric, Scales::Affine])] {
+                scales[half] = unpack_halves(scale).extract(0usize);
+                if comptime![has_offsets(layout)] {
+                    offsets[half] = unpack_halves(minimum).extract(0usize);
+                }
+            } else if comptime![has(layout, &[Scales::TwoLevel, Scales::TwoLevelHalves])] {
+                scales[half] =
+                    outer * f32::cast_from(signed_byte(scale, comptime![half * has_halves(layout) as usize]));
+            } else if comptime![has(layout, &[Scales::TwoLevelAffine])] {
+                scales[half] = outer * f32::cast_from(scale & 0xFF);
+                offsets[half] = -outer_minimum * f32::cast_from((scale >> 8) & 0xFF);
+            } else if comptime![has(layout, &[Scales::TwoLevelAffineHalves])] {
+                scales[half] = outer * f32::cast_from((scale >> comptime![8 * half as u32]) & 0xF);
+                offsets[half] = -outer_minimum * f32::cast_from((scale >> comptime![8 * half as u32 + 4]) & 0xF);
+            } else if comptime![has(layout, &[Scales::Exponent])] {
+                // 2^(e - 128), of which the two smallest are subnormal.
+                let exponent = scale & 0xFF;
+                scales[half] =
+                    f32::reinterpret(select(exponent < 2, 0x20_0000u32 << (exponent & 1), (exponent - 1) << 23));
+            }
+        }
+        RowGroup { words, scales, offsets, layout, target }
+    }
+
+    pub fn scale(&self, #[comptime] half: usize) -> f32 {
+        self.scales[half]
+    }
+
+    pub fn offset(&self, #[comptime] half: usize) -> f32 {
+        self.offsets[half]
+    }
+
+    /// The stored bits of columns `4 * quad..4 * quad + 4`, a byte each.
+    fn fields(&self, #[comptime] quad: usize) -> u32 {
+        let (bits, low) = comptime![(self.layout.code_planes(), self.layout.low_bits())];
+        let mask = comptime![0x0101_0101u32 * ((1u32 << low) - 1)];
+        let mut fields = (self.words[comptime![quad % low]] >> comptime![(quad / low * low) as u32]) & mask;
+        #[unroll]
+        for bit in low..bits {
+            let moved = (self.words[bit] << comptime![bit.saturating_sub(quad) as u32])
+                >> comptime![quad.saturating_sub(bit) as u32];
+            fields |= moved & comptime![0x0101_0101u32 << bit];
+        }
+        fields
+    }
+
+    /// Looks up the four nibbles in one half of a word. A byte permute has only eight entries, so it takes three.
+    fn look_up_nibbles(&self, #[comptime] plane: usize, #[comptime] half: usize, #[comptime] bias: usize) -> u32 {
+        let table = comptime![[0, 1, 2, 3].map(|word| table_word(self.layout, word, bias))];
+        let (word, shift) = (self.words[plane], comptime![16 * half as u32]);
+        let low_bits = (word & 0x7777_7777u32) >> shift;
+        let first = ptx::permute_bytes(ptx::in_register(comptime![table[0]]), comptime![table[1]], low_bits);
+        let second = ptx::permute_bytes(ptx::in_register(comptime![table[2]]), comptime![table[3]], low_bits);
+        ptx::permute_bytes(first, second, (((word >> 1) & 0x4444_4444u32) | 0x3210_3210u32) >> shift)
+    }
+
     /// The codes of columns `4 * quad..4 * quad + 4`, each a signed byte.
     pub fn codes(&self, #[comptime] quad: usize) -> u32 {
-        let bits = comptime![self.layout.code_planes()];
-        if comptime![bits == 8] {
-            self.words[quad]
+        let layout = comptime![self.layout];
+        if comptime![layout.table().is_none()] {
+            self.fields(quad)
+        } else if comptime![self.target.cuda.is_some()] {
+            let plane = comptime![quad % 4];
+            let (low, high) =
+                (self.look_up_nibbles(plane, 0usize, 0usize), self.look_up_nibbles(plane, 1usize, 0usize));
+            ptx::permute_bytes(low, high, comptime![0x6420u32 + 0x1111 * (quad / 4) as u32])
         } else {
-            let mut codes = (self.words[comptime![quad % 4]] >> comptime![4 * (quad / 4) as u32]) & 0x0F0F_0F0F;
+            let mut table = U4::new(0u32);
             #[unroll]
-            for bit in 4..bits {
-                let moved = (self.words[bit] << comptime![bit.saturating_sub(quad) as u32])
-                    >> comptime![quad.saturating_sub(bit) as u32];
-                codes |= moved & comptime![0x0101_0101u32 << bit];
+            for word in 0..4usize {
+                table.insert(word, comptime![table_word(layout, word, 0)].runtime());
+            }
+            let mut codes = 0u32;
+            #[unroll]
+            for byte in 0..4u32 {
+                let index = (self.fields(quad) >> comptime![8 * byte]) & 0xF;
+                codes |= ((pick(table, index as usize / 4) >> (index % 4 * 8)) & 0xFF) << comptime![8 * byte];
             }
             codes
+        }
+    }
+
+    /// Two of a quad's codes plus the [`unsigned_bias`], in the low bytes of two halves whose high bytes are `high`.
+    /// It needs CUDA.
+    pub fn unsigned_pair(&self, #[comptime] quad: usize, #[comptime] pair: usize, #[comptime] high: u32) -> u32 {
+        let bias = comptime![unsigned_bias(self.layout)];
+        if comptime![self.layout.table().is_some()] {
+            let selector = comptime![0x4240u32 + 0x0101 * (quad / 4) as u32];
+            ptx::permute_bytes(self.look_up_nibbles(comptime![quad % 4], pair, bias), ptx::in_register(high), selector)
+        } else {
+            let selector = comptime![0x4140u32 + 0x0202 * pair as u32];
+            ptx::permute_bytes(
+                self.fields(quad) ^ comptime![0x0101_0101u32 * bias as u32],
+                ptx::in_register(high),
+                selector,
+            )
         }
     }
 
@@ -179,12 +305,8 @@ impl RowGroup {
             )
         } else {
             let code = signed_byte(self.codes(comptime![column / 4]), comptime![column % 4]);
-            if comptime![has(layout, Scales::TwoLevelHalves)] {
-                let scale = if comptime![column < 16] { self.low_scale } else { self.high_scale };
-                scale * f32::cast_from(code - comptime![layout.zero_point() as i32])
-            } else {
-                fma(self.low_scale, f32::cast_from(code), self.offset)
-            }
+            let half = comptime![column / 16];
+            fma(self.scale(half), f32::cast_from(code - comptime![layout.zero_point() as i32]), self.offset(half))
         }
     }
 }

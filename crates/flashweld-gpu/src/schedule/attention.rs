@@ -13,11 +13,12 @@ use crate::{
     kernels::{
         PLAIN_UNITS,
         flash::{
-            BOX_COLUMNS, Flash, Level, Variant,
+            Flash, Level, Variant,
             merge::{MergeParts, MergeRecords},
             sizes::{Size, Tensor},
         },
         operands::Setting,
+        ptx::warpgroup::BOX_COLUMNS,
     },
 };
 

@@ -3,15 +3,19 @@
 mod attention;
 mod decode_attention;
 mod project;
+mod streaming;
+mod tiled;
 mod tiles;
 
 use std::sync::Arc;
 
 use flashweld_core::{
+    Result,
     op::{Epilogue, Op, Rounding, SCAN_OUTPUTS},
     operand::{Operands, Role, Span},
 };
 
+pub use self::project::matmul_kernels;
 use crate::{
     Target,
     kernels::{
@@ -128,10 +132,10 @@ impl Launch {
 
 impl Schedule {
     /// Schedules a valid op.
-    pub fn of(op: &Op, target: Target) -> Self {
+    pub fn of(op: &Op, target: Target) -> Result<Self> {
         let tokens = op.tokens();
-        match *op {
-            Op::Project(ref projection) => project::schedule(projection, target),
+        Ok(match *op {
+            Op::Project(ref projection) => project::schedule(projection, target)?,
             Op::Attend { heads, scale, .. } => decode_attention::schedule(heads, tokens, scale, target),
             Op::Finish { ref rows, epilogue, .. } => {
                 let ending = Ending::new(epilogue, rows[0]);
@@ -157,7 +161,7 @@ impl Schedule {
             Op::Attention(ref attention) => attention::schedule(attention, target),
             Op::Merge { dtype, rows, dim } => attention::merge(dtype, rows, dim, target),
             Op::Scan { .. } => Self::single(Launch::new(Scan { target }, SCAN_OUTPUTS, tokens)),
-        }
+        })
     }
 
     /// The schedule of an op that has only one kernel.

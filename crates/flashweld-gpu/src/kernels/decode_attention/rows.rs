@@ -59,6 +59,7 @@ impl Rows {
                         from,
                         (rows * comptime![16 * config.vectors()]) as u32,
                         self.barrier,
+                        true,
                         config.target,
                     );
                 }
@@ -69,7 +70,7 @@ impl Rows {
     /// Waits for the rows of the request that follows `earlier` ones with rows.
     pub fn arrive(&self, earlier: u32, #[comptime] config: Attend) {
         if config.bulk {
-            ptx::barrier_wait(self.barrier, earlier % 2);
+            ptx::barrier_wait(self.barrier, earlier % 2, config.target);
         }
     }
 

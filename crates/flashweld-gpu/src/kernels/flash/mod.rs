@@ -22,7 +22,7 @@ mod tile;
 use cubecl::prelude::*;
 use flashweld_core::attention::{Attention, Dtype, Keys, MaskKind, Queries};
 
-pub use self::hopper::{BOX_COLUMNS, TENSOR_MAPS};
+pub use self::hopper::TENSOR_MAPS;
 use super::Program;
 use crate::Target;
 
@@ -185,7 +185,7 @@ impl Program for Flash {
     fn units(&self) -> usize {
         match self.level {
             Level::Naive => self.target.row_units(),
-            Level::Hopper { .. } => 32 * self.warps + hopper::WARPGROUP,
+            Level::Hopper { .. } => 32 * self.warps + super::ptx::warpgroup::WARPGROUP,
             _ => 32 * self.warps,
         }
     }

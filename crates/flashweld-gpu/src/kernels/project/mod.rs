@@ -208,7 +208,7 @@ fn multiply_tile(
                 for first in range_stepped(0usize, chunks, config.teams) {
                     let start = ring.acquire(config) + chunk_start(0usize, team, shape);
                     if comptime![chunks % config.teams == 0] || first + team < chunks {
-                        accumulate(&mut sums, stages, start, first + team, activations, shape, config.tokens);
+                        accumulate(&mut sums, stages, start, first + team, activations, shape, config);
                     }
                     ring.release(config);
                 }
@@ -216,7 +216,7 @@ fn multiply_tile(
                 let packed = operand::<U4>(comptime![Role::Matrix(index as u8)]);
                 for chunk in range_stepped(team, chunks, config.teams) {
                     let start = chunk_start(tile, chunk, shape);
-                    accumulate(&mut sums, &packed, start, chunk, activations, shape, config.tokens);
+                    accumulate(&mut sums, &packed, start, chunk, activations, shape, config);
                 }
             }
         }

@@ -17,7 +17,7 @@ use crate::kernels::{
     collective::unit,
     operands::operand,
     ptx,
-    weights::{chunk_bytes, chunk_start},
+    weights::{chunk_start, run_bytes},
 };
 
 /// A prefetch does not say when it is done, so each is given about the time of a DRAM access.
@@ -104,20 +104,20 @@ impl Ring {
         ptx::await_previous(config.target);
         while cursor.slot < end {
             let (address, bytes) = cursor.advance(config);
-            ptx::barrier_wait(empty(self.barriers, self.stage), self.parity ^ 1);
+            ptx::barrier_wait(empty(self.barriers, self.stage), self.parity ^ 1, config.target);
             self.fill(address, bytes, config);
         }
     }
 
     fn fill(&mut self, address: u64, bytes: u32, #[comptime] config: Project) {
         let to = self.stages + self.stage * comptime![config.stage_bytes() as u32];
-        ptx::bulk_copy(to, address, bytes, full(self.barriers, self.stage), config.target);
+        ptx::bulk_copy(to, address, bytes, full(self.barriers, self.stage), true, config.target);
         self.next(config);
     }
 
     /// Waits for the next stage, and returns where it starts in the ring's memory, in vectors.
     pub fn acquire(&self, #[comptime] config: Project) -> usize {
-        ptx::barrier_wait(full(self.barriers, self.stage), self.parity);
+        ptx::barrier_wait(full(self.barriers, self.stage), self.parity, config.target);
         self.stage as usize * comptime![config.stage_bytes() / 16]
     }
 
@@ -154,9 +154,8 @@ impl Cursor {
             if matrix == index || comptime![index == 0] {
                 let packed = operand::<U4>(comptime![Role::Matrix(index as u8)]);
                 chunks = comptime![config.chunks(index)].runtime();
-                let last = min(self.chunk + config.teams, chunks) - 1;
                 address = ptx::global_address::<U4>(&packed, chunk_start(tile, self.chunk, shape));
-                bytes = 16 * chunk_start(0usize, last - self.chunk, shape) + chunk_bytes(last, shape);
+                bytes = run_bytes(self.chunk, config.teams, shape);
             }
         }
         self.chunk += config.teams;

@@ -86,9 +86,13 @@ fn barrier_passed(barrier: u32, parity: u32, #[comptime] how: &str) -> bool {
 
 /// Waits for the barrier's phase of this parity, and faults after some seconds, so that a bug cannot hang the GPU.
 #[cube]
-pub fn barrier_wait(barrier: u32, parity: u32) {
+pub fn barrier_wait(barrier: u32, parity: u32, #[comptime] target: Target) {
+    let sleeps = comptime![target.has_hopper_pipeline()];
     let mut attempts = 0u32;
-    while !barrier_passed(barrier, parity, "try_wait") {
+    while !barrier_passed(barrier, parity, comptime![if sleeps { "try_wait" } else { "test_wait" }]) {
+        if comptime![!sleeps] {
+            sleep(32u32);
+        }
         attempts += 1;
         if attempts == 0x400_0000u32 {
             // A real `trap` would make ptxas ignore the registers that `setmaxnreg` gives.
@@ -97,22 +101,23 @@ pub fn barrier_wait(barrier: u32, parity: u32) {
     }
 }
 
-/// An L2 policy for data that is read once, so that it does not displace activations, code and the KV cache.
+/// An L2 policy.
 #[cube]
-fn streaming_policy() -> u64 {
+fn cache_policy(#[comptime] eviction: &str) -> u64 {
     let policy: u64;
-    gpu_asm!("createpolicy.fractional.L2::evict_first.b64 {}, 1.0;", out(_) policy, options(pure, nomem));
+    gpu_asm!("createpolicy.fractional.L2::{}.b64 {}, 1.0;", const eviction, out(_) policy, options(pure, nomem));
     now::<u64>(policy)
 }
 
-/// Starts a copy to shared memory, which completes the barrier's phase. All sizes are multiples of 16 bytes.
+/// Starts a copy to shared memory, which completes the barrier's phase. All sizes are multiples of 16 bytes. What is
+/// read once leaves L2 first, so that it does not displace activations, code and the KV cache.
 #[cube]
-pub fn bulk_copy(to: u32, from: u64, bytes: u32, barrier: u32, #[comptime] target: Target) {
+pub fn bulk_copy(to: u32, from: u64, bytes: u32, barrier: u32, read_once: bool, #[comptime] target: Target) {
     let barrier = now::<u32>(barrier);
     let bytes = now::<u32>(bytes);
     let to = now::<u32>(to);
     let from = now::<u64>(from);
-    let policy = streaming_policy();
+    let policy = now::<u64>(select(read_once, cache_policy("evict_first"), cache_policy("evict_normal")));
     barrier_expect(barrier, bytes);
     gpu_asm!(
         "cp.async.bulk.shared::{}.global.mbarrier::complete_tx::bytes.L2::cache_hint [{}], [{}], {}, [{}], {};",
@@ -170,6 +175,13 @@ pub fn copy_16_bytes(to: u32, from: u64, read: bool) {
     gpu_asm!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16, {};", in(_) to, in(_) from, in(_) bytes);
 }
 
+/// Arrives at a barrier once this unit's 16-byte copies are done.
+#[cube]
+pub fn arrive_after_copies(barrier: u32) {
+    let barrier = now::<u32>(barrier);
+    gpu_asm!("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{}];", in(_) barrier);
+}
+
 #[cube]
 pub fn commit_copies() {
     gpu_asm!("cp.async.commit_group;");
@@ -202,4 +214,13 @@ pub fn load_8_bytes(address: u64) -> U2 {
     let words: U2;
     gpu_asm!("ld.global.v2.u32 {}, [{}];", out(_) words, in(_) address);
     words
+}
+
+/// An unsigned element of shared memory.
+#[cube]
+pub fn load_shared(address: u32, #[comptime] bytes: usize) -> u32 {
+    let address = now::<u32>(address);
+    let value: u32;
+    gpu_asm!("ld.shared.u{} {}, [{}];", const 8 * bytes, out(_) value, in(_) address);
+    value
 }

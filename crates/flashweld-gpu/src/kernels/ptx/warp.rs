@@ -5,7 +5,10 @@ use cubecl::prelude::*;
 use flashweld_core::attention::Dtype;
 
 use super::{now, suffix};
-use crate::kernels::{F4, U2, U4};
+use crate::kernels::{
+    F4, U2, U4,
+    operands::{Setting, setting},
+};
 
 /// `a × b + c` for a 16 × 16 `a` and a 16 × 8 `b` of a 16-bit type, spread over a warp.
 ///
@@ -37,6 +40,13 @@ pub fn transpose_8x8(pair: u32) -> u32 {
     let moved: u32;
     gpu_asm!("movmatrix.sync.aligned.m8n8.trans.b16 {to}, {from};", to = out(_) moved, from = in(_) pair, options(nomem));
     moved
+}
+
+/// A constant that stays in a register. A byte permute takes only one immediate, and ptxas would make the other anew
+/// for every use, unless it believes that lanes differ in it.
+#[cube]
+pub fn in_register(#[comptime] constant: u32) -> u32 {
+    constant + (UNIT_POS_X & (setting(Setting::Cubes) >> 31))
 }
 
 /// Picks four of the eight bytes of `low` and `high`, one by each nibble of `selector`.
@@ -72,6 +82,33 @@ pub fn pack_pair(low: f32, high: f32, #[comptime] dtype: Dtype) -> u32 {
     let pair: u32;
     gpu_asm!("cvt.rn.{}x2.f32 {}, {}, {};", const suffix(dtype), out(_) pair, in(_) high, in(_) low, options(nomem));
     pair
+}
+
+/// A float as both halves of a pair of f16s.
+#[cube]
+pub fn both_halves(value: f32) -> u32 {
+    let value = now::<f32>(value);
+    let pair: u32;
+    gpu_asm!("cvt.rn.f16x2.f32 {0}, {1}, {1};", out(_) pair, in(_) value, options(pure, nomem));
+    pair
+}
+
+/// `sub` or `mul` on pairs of f16s.
+#[cube]
+pub fn on_halves(#[comptime] operation: &str, a: u32, b: u32) -> u32 {
+    let (a, b) = (now::<u32>(a), now::<u32>(b));
+    let result: u32;
+    gpu_asm!("{}.rn.f16x2 {}, {}, {};", const operation, out(_) result, in(_) a, in(_) b, options(pure, nomem));
+    result
+}
+
+/// `a * b + c` on pairs of f16s.
+#[cube]
+pub fn fma_halves(a: u32, b: u32, c: u32) -> u32 {
+    let (a, b, c) = (now::<u32>(a), now::<u32>(b), now::<u32>(c));
+    let result: u32;
+    gpu_asm!("fma.rn.f16x2 {}, {}, {}, {};", out(_) result, in(_) a, in(_) b, in(_) c, options(pure, nomem));
+    result
 }
 
 /// `2^x` to two units in the last place. It is not `pure`, so that it stays between the `wgmma`s that it was put between.

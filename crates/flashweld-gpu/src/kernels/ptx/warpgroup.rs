@@ -7,6 +7,14 @@ use flashweld_core::attention::Dtype;
 use super::{now, suffix};
 use crate::kernels::{U2, U4, collective::vector2};
 
+/// The units of a warpgroup.
+pub const WARPGROUP: usize = 128;
+/// A *box* is rows of 64 16-bit columns, with the 128-byte swizzle that both the copies and `wgmma` use.
+pub const BOX_COLUMNS: usize = 64;
+pub const ROW_BYTES: usize = 128;
+/// The swizzle repeats every eight rows, and boxes must start where it does.
+pub const SWIZZLE_BYTES: usize = 8 * ROW_BYTES;
+
 /// Named 32-bit PTX registers. `wgmma` updates its registers after it has been issued, so they must stay out of the
 /// hands of the C++ compiler, which would copy them meanwhile. Moves to and from them cost nothing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,26 +1,20 @@
 //! The cube's shared memory: a pipe of stages for each of Q, K and V, and the tile that goes with Q.
-//!
-//! A stage is a run of *boxes*: all its rows by 64 columns, with the 128-byte swizzle that both the copies and `wgmma` use.
+//! A stage is a run of [boxes](BOX_COLUMNS).
 
 use cubecl::prelude::*;
 
 use super::super::{Flash, sizes::Tensor, tile::Tile};
 use crate::kernels::{
     U4,
-    collective::{filled, unit},
-    ptx,
+    collective::unit,
+    pipe::{BARRIER_PAIR_BYTES, Pipe, PipeShape},
+    ptx::{
+        self,
+        warpgroup::{BOX_COLUMNS, ROW_BYTES, SWIZZLE_BYTES},
+    },
 };
 
-/// The columns of a box, and their bytes.
-pub const BOX_COLUMNS: usize = 64;
-pub const ROW_BYTES: usize = 128;
-/// The swizzle repeats every eight rows, and boxes must start where it does.
-const ALIGNMENT: usize = 8 * ROW_BYTES;
 const TILE_WORDS: usize = 16;
-/// A stage has a barrier for being full, then one for being empty.
-const BARRIER_PAIR_BYTES: usize = 16;
-/// Every unit reads Q and the tile itself, and so arrives itself. `wgmma` reads the other stages for a whole warp.
-const QUERY_PAIR: usize = 0;
 
 /// Where a pipe is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -35,7 +29,7 @@ pub struct Layout {
 impl Layout {
     pub fn of(tensor: Tensor, config: &Flash, stages: usize) -> Self {
         let boxes = config.variant.qk_dim.div_ceil(BOX_COLUMNS);
-        let queries = Self { rows: config.tile_rows(), boxes, stages: 1, offset: 0, first_pair: QUERY_PAIR };
+        let queries = Self { rows: config.tile_rows(), boxes, stages: 1, offset: 0, first_pair: 0 };
         let keys = Self { rows: config.block, boxes, stages, offset: queries.end(), first_pair: 1 };
         let boxes = config.slice.div_ceil(BOX_COLUMNS);
         [queries, keys, Self { boxes, offset: keys.end(), first_pair: 1 + stages, ..keys }][tensor as usize]
@@ -51,7 +45,7 @@ impl Layout {
 }
 
 pub fn shared_bytes(config: &Flash, stages: usize) -> usize {
-    Layout::of(Tensor::Values, config, stages).end() + ALIGNMENT
+    Layout::of(Tensor::Values, config, stages).end() + SWIZZLE_BYTES
 }
 
 #[derive(CubeType)]
@@ -66,21 +60,31 @@ impl Memory {
     /// The whole cube calls this.
     pub fn new(#[comptime] config: Flash, #[comptime] stages: usize) -> Memory {
         let (bytes, pairs) = comptime![(Layout::of(Tensor::Values, &config, stages).end(), 1 + 2 * stages)];
-        let start = ptx::shared_address::<U4>(&Shared::<[U4]>::new_aligned_slice(comptime![bytes / 16], ALIGNMENT));
+        let start = ptx::shared_address::<U4>(&Shared::<[U4]>::new_aligned_slice(comptime![bytes / 16], SWIZZLE_BYTES));
         let barriers = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * pairs]));
+        let memory = Memory { stages: start, barriers, tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize) };
         if unit() == 0 {
-            #[unroll]
-            for pair in 0..pairs {
-                ptx::barrier_init(barriers + comptime![(pair * BARRIER_PAIR_BYTES) as u32], 1u32);
-                ptx::barrier_init(
-                    barriers + comptime![(pair * BARRIER_PAIR_BYTES + 8) as u32],
-                    comptime![config.warps as u32 * if pair == QUERY_PAIR { 32 } else { 1 }],
-                );
-            }
-            ptx::publish_shared();
+            memory.pipe(Tensor::Queries, config, stages).open();
+            memory.pipe(Tensor::Keys, config, stages).open();
+            memory.pipe(Tensor::Values, config, stages).open();
         }
         sync_cube();
-        Memory { stages: start, barriers, tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize) }
+        memory
+    }
+
+    pub fn pipe(&self, #[comptime] tensor: Tensor, #[comptime] config: Flash, #[comptime] stages: usize) -> Pipe {
+        let layout = comptime![Layout::of(tensor, &config, stages)];
+        let shape = comptime![PipeShape {
+            stages: layout.stages,
+            stage_bytes: layout.stage_bytes(),
+            copies: 1,
+            reading_warps: config.warps,
+            // Every unit reads Q and the tile itself.
+            lanes_read: tensor == Tensor::Queries,
+            target: config.target,
+        }];
+        let barriers = self.barriers + comptime![(layout.first_pair * BARRIER_PAIR_BYTES) as u32];
+        Pipe::new(self.stages + comptime![layout.offset as u32], barriers, shape)
     }
 
     /// Leaves a tile for the consumers. One unit calls this, while Q's stage is empty.
@@ -123,86 +127,5 @@ impl Memory {
             first_block: plane_broadcast(self.tile[9], 0u32) as usize,
             blocks: plane_broadcast(self.tile[10], 0u32) as usize,
         }
-    }
-}
-
-/// One side's place in a pipe.
-#[derive(CubeType)]
-pub struct Pipe {
-    start: u32,
-    barriers: u32,
-    /// The stages that it has been through, modulo two rounds.
-    count: Array<u32>,
-    #[cube(comptime)]
-    layout: Layout,
-}
-
-#[cube]
-impl Pipe {
-    pub fn new(
-        memory: &Memory,
-        #[comptime] tensor: Tensor,
-        #[comptime] config: Flash,
-        #[comptime] stages: usize,
-    ) -> Pipe {
-        let layout = comptime![Layout::of(tensor, &config, stages)];
-        Pipe {
-            start: memory.stages + comptime![layout.offset as u32],
-            barriers: memory.barriers + comptime![(layout.first_pair * BARRIER_PAIR_BYTES) as u32],
-            count: filled::<u32>(0u32, 1usize),
-            layout,
-        }
-    }
-
-    fn stage(&self, count: u32) -> u32 {
-        count - self.parity(count) * comptime![self.layout.stages as u32]
-    }
-
-    fn parity(&self, count: u32) -> u32 {
-        u32::cast_from(count >= comptime![self.layout.stages as u32])
-    }
-
-    fn following(&self) -> u32 {
-        select(self.count[0] == comptime![2 * self.layout.stages as u32 - 1], 0u32, self.count[0] + 1)
-    }
-
-    fn barrier(&self, count: u32) -> u32 {
-        self.barriers + self.stage(count) * BARRIER_PAIR_BYTES as u32
-    }
-
-    pub fn address(&self) -> u32 {
-        self.start + self.stage(self.count[0]) * comptime![self.layout.stage_bytes() as u32]
-    }
-
-    /// The barrier that the stage's copies complete.
-    pub fn full(&self) -> u32 {
-        self.barrier(self.count[0])
-    }
-
-    pub fn await_full(&self) {
-        ptx::barrier_wait(self.full(), self.parity(self.count[0]));
-    }
-
-    /// Waits for the stage after this one.
-    pub fn await_following(&self) {
-        ptx::barrier_wait(self.barrier(self.following()), self.parity(self.following()));
-    }
-
-    pub fn await_empty(&self) {
-        ptx::barrier_wait(self.full() + 8, self.parity(self.count[0]) ^ 1);
-    }
-
-    /// Says that this warp has read the stage, and moves on.
-    pub fn release(&mut self) {
-        if comptime![self.layout.first_pair == QUERY_PAIR] {
-            ptx::barrier_arrive(self.full() + 8);
-        } else {
-            ptx::barrier_arrive_once(self.full() + 8);
-        }
-        self.next();
-    }
-
-    pub fn next(&mut self) {
-        self.count[0] = self.following();
     }
 }

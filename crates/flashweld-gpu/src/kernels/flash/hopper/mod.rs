@@ -10,8 +10,8 @@ mod producer;
 
 use cubecl::prelude::*;
 
-pub use self::memory::{BOX_COLUMNS, shared_bytes};
-use self::memory::{Memory, Pipe, ROW_BYTES};
+use self::memory::Memory;
+pub use self::memory::shared_bytes;
 use super::{
     Flash, Storage,
     output::store_tile,
@@ -23,16 +23,16 @@ use super::{
 use crate::kernels::{
     U4,
     collective::{filled, unit},
+    pipe::Pipe,
     ptx::{
         self,
-        warpgroup::{self, Registers},
+        warpgroup::{self, BOX_COLUMNS, ROW_BYTES, Registers, WARPGROUP},
     },
 };
 
 pub const NAME: &str = "hopper_attention";
 /// The maps of Q, K and V.
 pub const TENSOR_MAPS: usize = 3;
-pub const WARPGROUP: usize = 128;
 const WARPGROUP_ROWS: usize = 64;
 /// How two consumers and the producer share the register file. One consumer needs no such care.
 const CONSUMER_REGISTERS: usize = 232;
@@ -81,9 +81,9 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
         warpgroup::declare(comptime![config.output_registers()]);
         let mut consumer = Consumer {
             group,
-            queries: Pipe::new(&memory, Tensor::Queries, config, stages),
-            keys: Pipe::new(&memory, Tensor::Keys, config, stages),
-            values: Pipe::new(&memory, Tensor::Values, config, stages),
+            queries: memory.pipe(Tensor::Queries, config, stages),
+            keys: memory.pipe(Tensor::Keys, config, stages),
+            values: memory.pipe(Tensor::Values, config, stages),
         };
         if group == comptime![consumers as u32 - 1] {
             consumer.pass_turn(config);

@@ -10,12 +10,16 @@ use super::{
         tile::Tile,
     },
     NAME,
-    memory::{BOX_COLUMNS, Layout, Memory, Pipe, ROW_BYTES},
+    memory::{Layout, Memory},
 };
 use crate::kernels::{
     collective::{cube_index, unit, vector4},
     operands::{Setting, operand, setting},
-    ptx,
+    pipe::Pipe,
+    ptx::{
+        self,
+        warpgroup::{BOX_COLUMNS, ROW_BYTES},
+    },
 };
 
 impl Flash {
@@ -29,9 +33,9 @@ impl Flash {
 
 #[cube]
 pub fn produce(memory: &Memory, #[comptime] config: Flash, #[comptime] stages: usize) {
-    let mut queries = Pipe::new(memory, Tensor::Queries, config, stages);
-    let mut keys = Pipe::new(memory, Tensor::Keys, config, stages);
-    let mut values = Pipe::new(memory, Tensor::Values, config, stages);
+    let mut queries = memory.pipe(Tensor::Queries, config, stages);
+    let mut keys = memory.pipe(Tensor::Keys, config, stages);
+    let mut values = memory.pipe(Tensor::Values, config, stages);
     let mut item = cube_index(config.target);
     while item < size(Size::Items) {
         let tile = Tile::new(item, config);

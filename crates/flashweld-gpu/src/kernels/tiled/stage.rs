@@ -1,0 +1,197 @@
+//! The launch before a tiled projection: scales each token by a power of two, rounds it to 16 bits, and writes it as the
+//! tiles read it.
+//!
+//! The result is a run of boxes for each tile of tokens. RMSNorm costs no extra pass: `x * weight` is staged, and the
+//! row's factor joins the inverse of the scale, which the epilogue multiplies by.
+
+use cubecl::prelude::*;
+use flashweld_core::{layout::GROUP_CODES, operand::Role};
+
+use super::{
+    config::{Operand, STEP_COLUMNS, STRETCH_COLUMNS, STRETCH_STEPS},
+    decode::stretch_quad,
+};
+use crate::{
+    Target,
+    kernels::{
+        F2, F4, Program, U4,
+        activations::{dot4, inverse_rms, load_quad},
+        collective::{Reduce, across_lanes, cube_index, unit},
+        operands::{Setting, operand, read, setting},
+        ptx::{self, warpgroup::BOX_COLUMNS},
+        weights::signed_byte,
+    },
+};
+
+/// The tokens of a tile.
+pub const TILE_TOKENS: Setting = Setting::Own(0);
+/// A token's largest activation gets this exponent, the last but one of f16.
+const TOP_EXPONENT: u32 = 14;
+
+/// The form of the activations.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Form {
+    Floats,
+    Normed,
+    Codes,
+}
+
+/// A unit converts one step. Each of a token's cubes reads all of it, to find the scale.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Stage {
+    pub operand: Operand,
+    pub form: Form,
+    pub units: usize,
+    pub target: Target,
+}
+
+impl Stage {
+    fn steps(&self) -> usize {
+        self.operand.padded_columns() / STEP_COLUMNS
+    }
+
+    pub fn token_cubes(&self) -> usize {
+        self.steps().div_ceil(self.units)
+    }
+}
+
+impl Program for Stage {
+    fn name(&self) -> &'static str {
+        "stage_activations"
+    }
+
+    fn units(&self) -> usize {
+        self.units
+    }
+
+    fn resident_cubes(&self) -> usize {
+        // Few registers, so that it fits beside the projections before and after it.
+        if self.units <= 256 { 1280 / self.units } else { 1024 / self.units }
+    }
+
+    fn expand(&self, scope: &Scope) {
+        stage::expand(scope, *self);
+    }
+}
+
+/// What a unit has seen of its token.
+#[derive(CubeType, CubeTypeMut)]
+struct Survey {
+    /// Magnitudes compare as integers, among which NaN is the largest.
+    largest: u32,
+    squares: f32,
+}
+
+#[cube]
+impl Survey {
+    fn take(&mut self, token: usize, quad: usize, #[comptime] config: Stage) -> F4 {
+        let columns = config.operand.columns;
+        let mut values = F4::new(0.0f32);
+        if comptime![config.form == Form::Codes] {
+            if quad < comptime![columns / 4] {
+                let at = token * comptime![columns / 4] + quad;
+                let codes = read::<u32>(Role::Codes, at);
+                let scale = read::<F2>(Role::CodeScales, at / comptime![GROUP_CODES / 4]).extract(0usize);
+                #[unroll]
+                for byte in 0..4usize {
+                    values.insert(byte, scale * f32::cast_from(signed_byte(codes, byte)));
+                }
+            }
+        } else {
+            values = load_quad(Role::Input, token, quad, columns);
+        }
+        if comptime![config.form == Form::Normed] {
+            self.squares = dot4(values, values, self.squares);
+            values *= load_quad(Role::Norm, 0usize, quad, columns);
+        }
+        #[unroll]
+        for index in 0..4usize {
+            self.largest = max(self.largest, u32::reinterpret(values.extract(index)) & 0x7FFF_FFFF);
+        }
+        values
+    }
+
+    fn across_warp(&mut self) {
+        self.largest = across_lanes::<u32>(self.largest, 1usize, 32usize, Reduce::Max);
+        self.squares = across_lanes::<f32>(self.squares, 1usize, 32usize, Reduce::Sum);
+    }
+
+    fn across_cube(&mut self, #[comptime] warps: usize) {
+        let mut largest = Shared::<[u32]>::new_slice(warps);
+        let mut squares = Shared::<[f32]>::new_slice(warps);
+        self.across_warp();
+        if unit() % 32 == 0 {
+            largest[unit() / 32] = self.largest;
+            squares[unit() / 32] = self.squares;
+        }
+        sync_cube();
+        self.largest = largest[unit() % 32 % warps];
+        self.squares = select(unit() % 32 < warps, squares[unit() % 32 % warps], 0.0f32);
+        self.across_warp();
+    }
+}
+
+#[cube]
+fn stage(#[comptime] config: Stage) {
+    let cubes = comptime![config.token_cubes()];
+    let (token, part) = (cube_index(config.target) / cubes, cube_index(config.target) % cubes);
+    let step = part * config.units + unit();
+    let first_quad = step / STRETCH_STEPS * comptime![STRETCH_COLUMNS / 4];
+    ptx::launch_next(config.target);
+    if comptime![config.form == Form::Normed && config.operand.columns % 4 == 0] {
+        if token == 0 && step * STEP_COLUMNS < config.operand.columns {
+            ptx::prefetch::<F4>(&operand::<F4>(Role::Norm), 4 * step, config.target);
+        }
+    }
+    ptx::await_previous(config.target);
+
+    let mut survey = Survey { largest: 0u32, squares: 0.0f32 };
+    let mut quads = Array::<F4>::new(4usize);
+    #[unroll]
+    for t in 0..4usize {
+        quads[t] =
+            survey.take(token, first_quad + stretch_quad(step % STRETCH_STEPS, t.runtime(), config.operand), config);
+    }
+    #[unroll(cubes <= 8)]
+    for other in 1..cubes {
+        #[unroll]
+        for index in 0..4usize {
+            survey.take(token, ((part + other) % cubes * 4 + index) * config.units + unit(), config);
+        }
+    }
+    survey.across_cube(comptime![config.units / 32]);
+
+    // The floor keeps both the scale and its inverse normal.
+    let exponent = max(survey.largest >> 23, comptime![TOP_EXPONENT + 2]);
+    let scale = f32::reinterpret((comptime![254 + TOP_EXPONENT] - exponent) << 23);
+    if step < comptime![config.steps()] {
+        store_step(&quads, scale, token, step, config);
+    }
+    if step == 0 {
+        let mut factor = f32::reinterpret((exponent - TOP_EXPONENT) << 23);
+        if comptime![config.form == Form::Normed] {
+            factor *= inverse_rms(survey.squares, config.operand.columns);
+        }
+        let mut factors = operand::<f32>(Role::Factors);
+        factors[token] = factor;
+    }
+}
+
+/// A step is two vectors: the first pair of each lane's quad, then the second.
+#[cube]
+fn store_step(quads: &Array<F4>, scale: f32, token: usize, step: usize, #[comptime] config: Stage) {
+    let (box_steps, tile_tokens) = (comptime![BOX_COLUMNS / STEP_COLUMNS], setting(TILE_TOKENS) as usize);
+    let row = (token / tile_tokens * comptime![config.steps() / box_steps] + step / box_steps) * tile_tokens
+        + token % tile_tokens;
+    let mut staged = operand::<U4>(Role::Staged);
+    #[unroll]
+    for pair in 0..2usize {
+        let mut words = U4::new(0u32);
+        #[unroll]
+        for t in 0..4usize {
+            let (low, high) = (quads[t].extract(comptime![2 * pair]), quads[t].extract(comptime![2 * pair + 1]));
+            words.insert(t, ptx::pack_pair(low * scale, high * scale, config.operand.dtype));
+        }
+        staged[8 * row + ((step % box_steps * 2 + pair) ^ (token % 8))] = words;
+    }
+}

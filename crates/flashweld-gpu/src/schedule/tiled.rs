@@ -1,0 +1,219 @@
+//! Chooses the shape of the tiled projection kernel, by a model of its time.
+
+use flashweld_core::{
+    Result,
+    attention::Dtype,
+    layout::{Layout, TILE_ROWS},
+    op::{InputForm, Projection, Rounding, Tiling},
+    operand::Role,
+    require,
+};
+
+use super::{Launch, Schedule};
+use crate::{
+    Target,
+    kernels::{
+        epilogue::Ending,
+        operands::Setting,
+        ptx::warpgroup::BOX_COLUMNS,
+        tiled::{
+            Operand, STEP_COLUMNS, STRETCH_COLUMNS, Tiled,
+            stage::{self, Form, Stage},
+            work,
+        },
+    },
+};
+
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+/// The rows of a tile, as consumer warps and the slabs of each.
+const HEIGHTS: [(usize, usize); 4] = [(4, 1), (8, 1), (12, 1), (8, 2)];
+const WIDTHS: [usize; 6] = [8, 16, 32, 64, 128, 256];
+const MAX_STAGES: usize = 8;
+
+/// A kernel, and how the cubes divide a call.
+#[derive(Clone, Copy)]
+pub(super) struct Choice {
+    config: Tiled,
+    tokens: usize,
+    sharers: usize,
+}
+
+/// Every way worth timing, the one that should be fastest first. There is none if the tiled kernel cannot do the job.
+pub(super) fn choices(projection: &Projection, target: Target) -> Vec<Choice> {
+    let tokens = projection.tokens;
+    let whole = tokens.next_power_of_two().clamp(WIDTHS[0], WIDTHS[WIDTHS.len() - 1]);
+    // A narrower tile decodes the weights again, which only pays where multiplying costs more than that.
+    let widths = WIDTHS.into_iter().filter(|width| (whole.min(64)..=whole).contains(width));
+    let configs = widths.flat_map(|width| HEIGHTS.map(|height| configure(projection, height, width, target))).flatten();
+    let mut choices: Vec<_> = configs.flat_map(|config| Choice { config, tokens, sharers: 1 }.divisions()).collect();
+    choices.sort_by(|a, b| a.clocks().total_cmp(&b.clocks()));
+    choices
+}
+
+/// The choice that a descriptor forces.
+pub(super) fn forced(projection: &Projection, tiling: Tiling, target: Target) -> Result<Choice> {
+    let height = HEIGHTS.into_iter().find(|(warps, slabs)| warps * slabs * TILE_ROWS == tiling.rows);
+    let config = height
+        .filter(|_| WIDTHS.contains(&tiling.tokens))
+        .and_then(|height| configure(projection, height, tiling.tokens, target));
+    let choice = config.map(|config| Choice { config, tokens: projection.tokens, sharers: tiling.sharers });
+    let choice = choice.filter(|choice| choice.sharer_range().contains(&choice.sharers));
+    require!("matmul", choice.is_some(), "this GPU has no kernel with {tiling:?} for these matrices");
+    Ok(choice.expect("it was just checked"))
+}
+
+/// The kernel with tiles of this size, if its registers and its pipes fit.
+fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: usize, target: Target) -> Option<Tiled> {
+    let exact = projection.matrices.iter().any(|matrix| matrix.layout() == Layout::F32);
+    let most_sums = if target.has_wgmma() && warps <= 8 { 128 } else { 64 };
+    if exact || !target.has_mma() || slabs * tokens / 2 > most_sums {
+        return None;
+    }
+    let operand = Operand::of(&projection.matrices);
+    let base = Tiled {
+        matrices: std::array::from_fn(|index| projection.matrices.get(index).copied()),
+        operand,
+        ending: Ending::new(projection.epilogue, projection.matrices[0].rows),
+        warps,
+        slabs,
+        tokens,
+        batch: knob("FW_BATCH", 4 / slabs),
+        weight_stages: 2,
+        input_stages: 3,
+        input_columns: (4096 / tokens).clamp(BOX_COLUMNS, STRETCH_COLUMNS),
+        in_slot: false,
+        knob: knob("FW_K", 0),
+        target,
+    };
+    let in_slot = target.has_hopper_pipeline() && warps <= 8 && slabs * tokens <= knob("FW_SLOT", 32);
+    let slot = in_slot.then(|| with_stages(Tiled { in_slot, ..base }, target.slot_bytes().end)).flatten();
+    slot.or_else(|| with_stages(base, target.shared_bytes))
+}
+
+/// Adds stages to whichever pipe runs less far ahead. Weights come from DRAM, so they need twice the lead.
+fn with_stages(mut config: Tiled, budget: usize) -> Option<Tiled> {
+    let fits =
+        |config: &Tiled| config.shared_bytes() <= budget && config.weight_stages.max(config.input_stages) <= MAX_STAGES;
+    fits(&config).then_some(())?;
+    loop {
+        let weight_lead = (config.weight_stages - 1) * config.operand.slice_columns();
+        let mut deeper = [
+            Tiled { weight_stages: config.weight_stages + 1, ..config },
+            Tiled { input_stages: config.input_stages + 1, ..config },
+        ];
+        if 2 * (config.input_stages - 2) * config.input_columns < weight_lead {
+            deeper.reverse();
+        }
+        match deeper.into_iter().find(fits) {
+            Some(next) => config = next,
+            None => return Some(config),
+        }
+    }
+}
+
+impl Choice {
+    pub fn tiling(&self) -> Tiling {
+        Tiling { rows: self.config.strips() * TILE_ROWS, tokens: self.config.tokens, sharers: self.sharers }
+    }
+
+    fn token_tiles(&self) -> usize {
+        self.tokens.div_ceil(self.config.tokens)
+    }
+
+    fn tiles(&self) -> usize {
+        self.config.row_tiles() * self.token_tiles()
+    }
+
+    fn shared_tiles(&self) -> usize {
+        self.tiles() % self.config.target.processors
+    }
+
+    fn shared_slices(&self) -> usize {
+        self.shared_tiles() * self.config.operand.slices()
+    }
+
+    /// Each sharer needs a slice, and the kernel multiplies the two counts in 32 bits.
+    fn sharer_range(&self) -> std::ops::RangeInclusive<usize> {
+        let (least, slices) = (self.shared_tiles().max(1), self.shared_slices().max(1));
+        least..=self.config.target.processors.min(slices).min(u32::MAX as usize / slices).max(least)
+    }
+
+    /// Whole tiles; equal parts of each, which keeps the cubes on the same activations; and all the cubes.
+    fn divisions(self) -> Vec<Self> {
+        let (least, most) = self.sharer_range().into_inner();
+        let parts = most / least;
+        let mut counts = vec![least, least * (parts / 2).max(1), least * parts, most];
+        counts.dedup();
+        counts.into_iter().map(|sharers| Self { sharers, ..self }).collect()
+    }
+
+    /// About how long a call takes, in a multiprocessor's clocks.
+    fn clocks(&self) -> f32 {
+        let Tiled { operand, target, .. } = self.config;
+        let Tiling { rows, tokens, .. } = self.tiling();
+        let (columns, stage_bytes) = (operand.slice_columns(), self.config.weight_pipe().stage_bytes);
+        let multiplying = (rows * tokens * columns) as f32 / if target.has_wgmma() { 1900.0 } else { 1000.0 };
+        let decoding = (rows * columns) as f32 / if self.config.warps == 4 { 40.0 } else { 56.0 };
+        let copying = (stage_bytes + 2 * tokens * columns) as f32 / 36.0;
+        let slice = (multiplying.max(decoding) + 0.3 * multiplying.min(decoding)).max(copying);
+
+        let waves = self.tiles() / target.processors;
+        let slices = waves * operand.slices() + self.shared_slices().div_ceil(self.sharers);
+        let streaming =
+            (self.config.row_tiles() * operand.slices() * stage_bytes) as f32 / (13.0 * target.processors as f32);
+        let sums = (rows * tokens * size_of::<f32>()) as f32 / 40.0;
+        let shared = self.shared_tiles().max(1);
+        let parts = self.sharers.div_ceil(shared) + usize::from(!self.sharers.is_multiple_of(shared));
+        let joining = if parts > 1 { 2000.0 + sums * (parts + 1) as f32 } else { 0.0 };
+        (slices as f32 * slice).max(streaming)
+            + joining
+            + self.tiles().div_ceil(target.processors) as f32 * (600.0 + sums)
+    }
+
+    pub fn schedule(&self, projection: &Projection) -> Schedule {
+        let Self { config, tokens, sharers } = *self;
+        let Tiled { operand, target, .. } = config;
+        let mut schedule = Schedule::default();
+        let padded_tokens = self.token_tiles() * config.tokens;
+        let mut scratch = vec![
+            (Role::Staged, schedule.reserve(padded_tokens * operand.padded_columns() * operand.dtype.bytes())),
+            (Role::Factors, schedule.reserve(padded_tokens * size_of::<f32>())),
+        ];
+        let (form, epsilon) = match projection.input {
+            InputForm::Float => (Form::Floats, 0.0),
+            InputForm::Normed { epsilon } => (Form::Normed, epsilon),
+            InputForm::Quantized => (Form::Codes, 0.0),
+        };
+        // Few tokens are spread over small cubes, for a short wait. Many are each read once.
+        let most_units = if config.in_slot { knob("FW_UNITS", 256) } else { target.max_units };
+        let steps = operand.padded_columns() / STEP_COLUMNS;
+        let units = steps.div_ceil(steps.div_ceil(most_units)).next_multiple_of(32);
+        let stage = Stage { operand, form, units, target };
+        let launch = Launch::new(stage, tokens * stage.token_cubes(), tokens).with(Setting::Real, epsilon.to_bits());
+        schedule.launches.push(launch.with(stage::TILE_TOKENS, config.tokens as u32).redirect(&scratch));
+
+        let segments = if sharers > self.shared_tiles().max(1) { sharers + self.shared_tiles() } else { 0 };
+        let tile_bytes = config.fragments() * config.consumer_units() * size_of::<[f32; 4]>();
+        scratch.push((Role::Scratch, schedule.reserve(segments * tile_bytes)));
+        let cubes = if self.tiles() < target.processors { target.grid(sharers) } else { target.processors };
+        let launch = Launch::new(config, cubes, tokens).ending_with(projection.epilogue);
+        let launch = launch.with(work::SHARED_TILES, self.shared_tiles() as u32).with(work::SHARERS, sharers as u32);
+        schedule.launches.push(launch.redirect(&scratch));
+
+        schedule.rounding = Some(if operand.dtype == Dtype::F16 { Rounding::F16 } else { Rounding::BF16 });
+        schedule.description = format!(
+            "{} on {} tiles of {} rows × {} tokens, of which {sharers} cubes share {}; {} stages of weights and {} of activations",
+            if target.has_wgmma() { "wgmma" } else { "mma.sync" },
+            self.tiles(),
+            self.tiling().rows,
+            config.tokens,
+            self.shared_tiles(),
+            config.weight_stages,
+            config.input_stages,
+        );
+        schedule
+    }
+}
