@@ -48,8 +48,8 @@ pub enum Op {
     Merge { dtype: Dtype, rows: usize, dim: usize },
     /// Looks up rows of a matrix as floats. A token past the last row gets NaN.
     Embed { tokens: usize, matrix: MatrixShape },
-    /// Draws a token from each row of logits, then adds one to the row's counter. NaN logits are never drawn, and a
-    /// row with no logit above -∞ gives `u32::MAX`.
+    /// Draws a token from each row of logits, then adds one to the row's counter unless that is [`NO_POSITION`]. NaN
+    /// logits are never drawn, and a row with no logit above -∞ gives `u32::MAX`.
     Sample { tokens: usize, vocabulary: usize, sampling: Sampling },
     /// Reads `words` words as fast as the device can, to measure its bandwidth. The XOR of the [`SCAN_OUTPUTS`]
     /// output words is the XOR of the input.

@@ -38,6 +38,8 @@ pub enum Role {
     PageTable,
     /// u32 token ids.
     Tokens,
+    /// A u32 for each row of logits, which selects its noise.
+    Seeds,
     /// Results, or Q, or the words of a scan.
     Output,
     /// The keys, or their pool.
@@ -73,7 +75,7 @@ pub enum Role {
 }
 
 impl Role {
-    const COUNT: usize = 30;
+    const COUNT: usize = 31;
 
     const fn slot(self) -> usize {
         match self {
@@ -103,6 +105,7 @@ impl Role {
             Self::PartLogSumExp(index) => 26 + index as usize,
             Self::Staged => 28,
             Self::Factors => 29,
+            Self::Seeds => 30,
         }
     }
 
@@ -139,6 +142,7 @@ impl Role {
             "second part's log-sum-exp",
             "staged activations",
             "staged factors",
+            "seeds",
         ];
         NAMES[self.slot()]
     }
@@ -319,7 +323,8 @@ impl Op {
                 vec![packed(0, &matrix), floats(Role::Tokens, 1), floats(Role::Output, matrix.columns)]
             }
             Self::Sample { vocabulary, .. } => {
-                vec![floats(Role::Input, vocabulary), floats(Role::Positions, 1), floats(Role::Tokens, 1)]
+                let words = [Role::Seeds, Role::Positions, Role::Tokens].map(|role| floats(role, 1));
+                [&[floats(Role::Input, vocabulary)], &words[..]].concat()
             }
             Self::Scan { words } => vec![Need::words(Role::Input, words), Need::words(Role::Output, SCAN_OUTPUTS)],
         }

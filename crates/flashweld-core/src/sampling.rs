@@ -54,9 +54,9 @@ pub const fn mix(value: u32) -> u32 {
     bits ^ (bits >> 16)
 }
 
-/// The key of one draw: row `row` of the logits, when its counter is `counter`.
-pub const fn draw_key(key: u32, row: u32, counter: u32) -> u32 {
-    mix(mix(key ^ row) ^ counter)
+/// The key of one draw, from the seed and the counter of its row of logits.
+pub const fn draw_key(key: u32, seed: u32, counter: u32) -> u32 {
+    mix(mix(key ^ seed) ^ counter)
 }
 
 /// Gumbel noise, from -2.9 to 16.7. The draw is the kept token with the largest `logit / temperature + noise`.

@@ -105,7 +105,7 @@ fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
 
     let (rig, stream) = (&*rig, &rig.stream);
     let frequencies = epilogue.rope.map(|rope| RopeFrequencies::new(&device, &rope.frequencies(1e4))).transpose()?;
-    let (norm, page_table) = (rig.upload(&norm)?, rig.upload(&[1u32, 0])?);
+    let (norm, page_table, seed) = (rig.upload(&norm)?, rig.upload(&[1u32, 0])?, rig.upload(&[0u32])?);
     let pool_len = STEPS.div_ceil(PAGE_TOKENS) * epilogue.heads.page_elements();
     let mut workspace = rig.workspace(step.workspace_bytes())?;
 
@@ -136,7 +136,7 @@ fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
             launched(step.down.run(stream, &down, gated.view().into(), hidden.view_mut(), workspace))?;
             let normed = Input::Normed { input: hidden.view(), norm: norm.view() };
             launched(step.logits.run(stream, &table, normed, logits.view_mut(), workspace))?;
-            launched(step.sample.run(stream, logits.view(), position.view_mut(), id.view_mut(), workspace))
+            launched(step.sample.run(stream, logits.view(), seed.view(), position.view_mut(), id.view_mut(), workspace))
         };
         if replayed {
             let graph = stream.capture(run_step)?;

@@ -1,4 +1,4 @@
-use flashweld::{Embed, MatrixShape, Plan, Sample, Sampling, Scan, WeightType};
+use flashweld::{Embed, MatrixShape, NO_POSITION, Plan, Sample, Sampling, Scan, WeightType};
 
 use super::HUGE_BATCH;
 use crate::{
@@ -98,17 +98,23 @@ fn logit(kind: usize, token: usize, vocabulary: usize, random: &mut Random) -> f
     }
 }
 
+fn row_seed(row: usize) -> u32 {
+    !(row as u32)
+}
+
 /// Draws `runs` times from the same logits, and returns the ids of each run.
 fn draw(rig: &Rig, plan: &Plan<Sample>, logits: &[f32], first: &[u32], runs: u32) -> Result<Vec<Vec<u32>>, Failure> {
     let (logits, mut counters) = (rig.upload(logits)?, rig.upload(first)?);
+    let seeds = rig.upload(&Vec::from_iter((0..first.len()).map(row_seed)))?;
     let mut workspace = rig.workspace(plan.workspace_bytes())?;
     let mut draws = Vec::new();
     for _ in 0..runs {
         let mut ids = rig.output(first.len())?;
-        plan.run(&rig.stream, logits.view(), counters.view_mut(), ids.view_mut(), &mut workspace)?;
+        plan.run(&rig.stream, logits.view(), seeds.view(), counters.view_mut(), ids.view_mut(), &mut workspace)?;
         draws.push(rig.download("ids", &ids)?);
     }
-    rig.expect("counters", &counters, &first.iter().map(|first| Approx::exact(first + runs)).collect::<Vec<_>>())?;
+    let last = first.iter().map(|first| Approx::exact(first.saturating_add(runs)));
+    rig.expect("counters", &counters, &Vec::from_iter(last))?;
     Ok(draws)
 }
 
@@ -118,12 +124,13 @@ fn check_draws(rig: &mut Rig, plan: &Plan<Sample>, runs: u32) -> Result<(), Fail
     rig.random.fill_chunks(&mut logits, vocabulary, |random, row, logits| {
         logits.iter_mut().enumerate().for_each(|(token, at)| *at = logit(row % ROW_KINDS, token, vocabulary, random));
     });
-    let counters: Vec<u32> = (0..tokens).map(|_| rig.random.within(0..1 << 20) as u32).collect();
+    let mut counters: Vec<u32> = (0..tokens).map(|_| rig.random.within(0..1 << 20) as u32).collect();
+    counters[1] = NO_POSITION;
     let draws = draw(rig, plan, &logits, &counters, runs)?;
     for (row, logits) in logits.chunks(vocabulary).enumerate() {
         let candidates = Candidates::new(logits, sampling);
-        for (counter, ids) in (counters[row]..).zip(&draws) {
-            let (id, right) = (ids[row], candidates.draws(row as u32, counter));
+        for (counter, ids) in (0..).map(|run| counters[row].saturating_add(run)).zip(&draws) {
+            let (id, right) = (ids[row], candidates.draws(row_seed(row), counter));
             if !right.contains(&id) {
                 return Err(Failure::Mismatch(format!(
                     "row {row} at counter {counter} drew {id}, not one of {right:?}"

@@ -34,11 +34,11 @@ impl Candidates {
     }
 
     /// The right draws: one, or more if there is a near-tie.
-    pub fn draws(&self, row: u32, counter: u32) -> Vec<u32> {
+    pub fn draws(&self, seed: u32, counter: u32) -> Vec<u32> {
         if self.tokens.is_empty() {
             return vec![u32::MAX];
         }
-        let key = draw_key(self.sampling.key(), row, counter);
+        let key = draw_key(self.sampling.key(), seed, counter);
         let scores: Vec<f64> =
             self.tokens.iter().map(|&(token, logit)| logit + f64::from(gumbel(key, token))).collect();
         let best = scores[..self.certain].iter().copied().fold(f64::NEG_INFINITY, f64::max);

@@ -173,6 +173,7 @@ impl<S: Simd> Routine for Sample<S> {
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
         let (logits, scratch) = (views.read::<f32>(Role::Input), views.scratch());
+        let seeds = views.read::<u32>(Role::Seeds);
         let (counters, ids) = (views.write::<u32>(Role::Positions), views.write::<u32>(Role::Tokens));
         pool.split(slots, size_of_val(logits) / slots, |items| {
             for slot in items {
@@ -181,12 +182,12 @@ impl<S: Simd> Routine for Sample<S> {
                 for row in (slot..tokens).step_by(slots) {
                     // SAFETY: each row belongs to one slot.
                     let (counter, id) = unsafe { (&mut counters.part_mut(row, 1)[0], &mut ids.part_mut(row, 1)[0]) };
-                    let key = draw_key(sampling.key(), row as u32, *counter);
+                    let key = draw_key(sampling.key(), seeds[row], *counter);
                     *id = simd.vectorize(
                         #[inline(always)]
                         || self.draw(&logits[row * vocabulary..][..vocabulary], key, room),
                     );
-                    *counter = counter.wrapping_add(1);
+                    *counter = counter.saturating_add(1);
                 }
             }
         });

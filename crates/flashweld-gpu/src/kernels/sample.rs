@@ -254,7 +254,7 @@ fn sample(#[comptime] config: Sample) {
             let logits = operand::<f32>(Role::Input);
             let top = logits[row.start + token as usize];
             row.check_shortlists(top);
-            let draw_key = mix(mix(setting(Setting::NoiseKey) ^ index as u32) ^ counter);
+            let draw_key = mix(mix(setting(Setting::NoiseKey) ^ read::<u32>(Role::Seeds, index)) ^ counter);
             let mut cut = minus_infinity(config.target);
             loop {
                 token = row.best(top, cut, draw_key, true);
@@ -271,6 +271,6 @@ fn sample(#[comptime] config: Sample) {
     if unit() == 0 {
         let mut tokens = operand::<u32>(Role::Tokens);
         tokens[index] = token;
-        counters[index] = counter + 1;
+        counters[index] = select(counter == u32::MAX, counter, counter + 1);
     }
 }

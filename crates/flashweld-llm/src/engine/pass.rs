@@ -12,6 +12,7 @@ pub(super) struct Pass {
     pub ids: Buffer<u32>,
     pub logits: Buffer<f32>,
     positions: Buffer<u32>,
+    seeds: Buffer<u32>,
     page_table: PageTable,
     hidden: Buffer<f32>,
     queries: Buffer<f32>,
@@ -38,6 +39,7 @@ impl Pass {
             ids: Buffer::zeros(device, tokens)?,
             logits: floats(if plans.head.is_some() { config.vocabulary } else { 0 })?,
             positions: Buffer::zeros(device, tokens)?,
+            seeds: Buffer::from_slice(device, &Vec::from_iter(0..tokens as u32))?,
             page_table: PageTable {
                 on_device: Buffer::zeros(device, table_len)?,
                 on_host: vec![0; table_len],
@@ -54,7 +56,7 @@ impl Pass {
 
     /// The model, from token ids to the next token ids.
     fn forward(&mut self, stream: &Stream, model: &Model, cache: &mut Cache) -> Result<()> {
-        let Self { plans, ids, logits, positions, hidden, queries, attended, gated, workspace, .. } = self;
+        let Self { plans, ids, logits, positions, seeds, hidden, queries, attended, gated, workspace, .. } = self;
         let page_table = self.page_table.on_device.view();
 
         plans.embed.run(stream, &model.embedding, ids.view(), hidden.view_mut())?;
@@ -94,7 +96,7 @@ impl Pass {
         }
         // The draw leaves the next step's ids and positions on the device.
         if let Some(sample) = &plans.sample {
-            sample.run(stream, logits.view(), positions.view_mut(), ids.view_mut(), workspace)?;
+            sample.run(stream, logits.view(), seeds.view(), positions.view_mut(), ids.view_mut(), workspace)?;
         }
         Ok(())
     }

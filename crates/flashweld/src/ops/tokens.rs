@@ -30,9 +30,9 @@ impl Plan<Embed> {
 
 /// Draws a token id from each row of logits, on the device.
 ///
-/// A draw depends on the seed, the row and the row's counter, which the op then increments. With positions as the
-/// counters, a captured decode step leaves its own next input. NaN logits are never drawn, and a row with no logit
-/// above -∞ gives `u32::MAX`.
+/// A draw depends on [`Sampling::seed`] and on the row's own seed and counter, but not on where the row is. The op then
+/// increments the counter, unless it is [`crate::NO_POSITION`]. With positions as the counters, a captured decode step
+/// leaves its own next input. NaN logits are never drawn, and a row with no logit above -∞ gives `u32::MAX`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Sample {
     /// The rows of logits.
@@ -57,12 +57,14 @@ impl Plan<Sample> {
         &self,
         stream: &Stream,
         logits: View<'_, f32>,
+        seeds: View<'_, u32>,
         counters: ViewMut<'_, u32>,
         ids: ViewMut<'_, u32>,
         workspace: &mut Workspace,
     ) -> Result<()> {
         self.bind()
             .add(Role::Input, logits)?
+            .add(Role::Seeds, seeds)?
             .add(Role::Positions, counters.as_view())?
             .add(Role::Tokens, ids.as_view())?
             .run_with(stream, workspace)
