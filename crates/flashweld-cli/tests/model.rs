@@ -164,7 +164,12 @@ fn mistakes_are_named() {
         ("bench model", "--synthetic"),
         ("bench model tiny.gguf -p 0 -n 0", "nothing to measure"),
         ("bench model tiny.gguf --depth 4000000000", "the context must be"),
+        ("bench model tiny.gguf --requests 4", "--sequences"),
+        ("bench model tiny.gguf --sequences 2 --requests 4 -n 0", "above 0"),
+        ("run tiny.gguf hello --chunk-tokens 0", "prompt chunk must be 1 to"),
         ("check model tiny.gguf --layers 3", "has 2 layers"),
+        ("check model tiny.gguf --sequences 3,0", "number of sequences"),
+        ("check model tiny.gguf --text short.txt", "has 4 tokens"),
     ] {
         folder.assert_refuses(line, cause);
     }
@@ -184,6 +189,13 @@ fn bench_prints_a_line_for_each_test_and_needs_no_tokenizer() {
     assert_eq!(tests("--json"), ["pp512", "tg128"]);
     assert_eq!(tests("-p 0 -n 9 --depth 1100 --sequences 3 --json"), ["tg9"]);
     assert_eq!(tests("-p 1 -n 0 --json"), ["pp1"]);
+    assert_eq!(tests("--sequences 3 --requests 10 -p 20 -n 9 --json"), ["rq10"]);
+
+    let (stdout, stderr) = folder.run("bench model bare.gguf --sequences 8 --chunk-tokens 50 --json");
+    let steps = &json_lines(&stdout)[1];
+    assert!(steps["test"] == "tg64" && steps["depth"] == 128 && steps["chunk_tokens"] == 50, "{stdout}");
+    assert_eq!(steps["cache_bytes"], 8 * 4 * QWEN2.layers * QWEN2.heads.page_elements() * 4);
+    assert!(stderr.contains("device memory: weights"), "{stderr}");
     folder.assert_refuses("run bare.gguf hello", "has no tokenizer");
 }
 
@@ -211,14 +223,14 @@ fn a_model_that_knows_nothing_has_its_vocabulary_as_perplexity() {
 fn check_model_passes_a_good_model_and_fails_on_nan() {
     let mut tiny = Tiny::new(QWEN2, |_| WeightType::Q4_0);
     let (stdout, _) = Folder::with(&tiny).run("check model tiny.gguf --layers 1");
-    assert_eq!(stdout.lines().filter(|line| line.starts_with("ok ")).count(), 5, "{stdout}");
+    assert_eq!(stdout.lines().filter(|line| line.starts_with("ok ")).count(), 19, "{stdout}");
     assert!(stdout.contains("8 a step of 1 layers, 5 a layer") && stdout.contains("1000 of 1000"), "{stdout}");
 
     // Only one logit of each token is NaN, so steps still draw.
     let mut rows = tiny.tensors["output.weight"].floats();
     rows[0] = f32::NAN;
     tiny.tensors.insert("output.weight".into(), Tensor::new(WeightType::F32, &[vocabulary::SIZE, QWEN2.hidden], &rows));
-    let output = Folder::with(&tiny).command("check model tiny.gguf --replays 1").output().unwrap();
+    let output = Folder::with(&tiny).command("check model tiny.gguf --replays 1 --sequences 2").output().unwrap();
     assert!(output.status.code() == Some(1) && output.stdout.starts_with(b"FAIL prompt chunks"), "{output:?}");
 }
 
@@ -240,7 +252,12 @@ fn a_tiny_model_runs_on_vulkan() {
 #[test]
 fn check_model_passes_on_vulkan() {
     let folder = Folder::with(&Tiny::new(QWEN2, |_| WeightType::Q4_0));
-    let (stdout, _) = succeeded(folder.command_on("vulkan", "check model tiny.gguf --replays 4").output().unwrap());
+    let (stdout, _) = succeeded(
+        folder
+            .command_on("vulkan", "check model tiny.gguf --replays 4 --chunk-tokens 64 --sequences 3")
+            .output()
+            .unwrap(),
+    );
     assert!(stdout.contains("6 a layer (bound 6)"), "{stdout}");
 }
 

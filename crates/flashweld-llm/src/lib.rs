@@ -12,8 +12,8 @@
 //!
 //! let prompt = tokenizer.encode_chat(&[Message { role: "user", content: "Why is the sky blue?" }])?;
 //! let mut text = tokenizer.stream(&prompt);
-//! Session::new(&model, &Options::default())?.generate(&[prompt], 256, |drawn| match text.push(drawn[0]) {
-//!     Ok(piece) if !tokenizer.is_end(drawn[0]) => ControlFlow::Continue(print!("{piece}")),
+//! Session::new(&model, &Options::default())?.generate(&[prompt], 256, |_, id| match text.push(id) {
+//!     Ok(piece) if !tokenizer.is_end(id) => ControlFlow::Continue(print!("{piece}")),
 //!     _ => ControlFlow::Break(()),
 //! })?;
 //! # Ok::<(), flashweld_llm::Error>(())
@@ -32,7 +32,9 @@ mod text;
 
 pub use checkpoint::{Checkpoint, Synthetic};
 pub use config::{Config, RopeScaling};
-pub use engine::{MAX_CONTEXT, MAX_SEQUENCES, Model, Options, Session, Stop};
+pub use engine::{
+    Draw, MAX_CHUNK_TOKENS, MAX_CONTEXT, MAX_SEQUENCES, MemoryUse, Model, Options, SequenceId, Session, Stop,
+};
 pub use error::{Error, Result};
 pub use hub::Hub;
 pub use quality::{Agreement, Perplexity, perplexity};

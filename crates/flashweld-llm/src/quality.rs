@@ -27,13 +27,14 @@ pub fn perplexity(
         Error::Request(format!("the text has {} tokens, and one chunk needs {context}", tokens.len()))
     );
     let mut session = Session::new(model, &Options { context: Some(context), ..Options::default() })?;
+    let sequence = session.open(0)?;
     let (mut surprise, mut result) = (0.0, Perplexity { value: f64::NAN, tokens: 0 });
     for chunk in tokens.chunks_exact(context) {
         let (lead, scored) = chunk.split_at(context / 2);
-        session.truncate(0);
-        session.feed(0, &[&[bos.unwrap_or(lead[0])], &lead[1..]].concat())?;
+        session.truncate(sequence, 0)?;
+        session.feed(sequence, &[&[bos.unwrap_or(lead[0])], &lead[1..]].concat())?;
         // The last token is fed too, so that it is checked against the vocabulary before it is an index.
-        session.score(0, scored, |index, logits| {
+        session.score(sequence, scored, |index, logits| {
             if let Some(&next) = scored.get(index + 1) {
                 surprise += log_sum_exp(logits) - f64::from(logits[next as usize]);
                 result.tokens += 1;

@@ -4,7 +4,6 @@ mod common;
 
 use std::{
     alloc::{GlobalAlloc, Layout, System},
-    ops::ControlFlow,
     sync::atomic::{AtomicUsize, Ordering},
 };
 
@@ -37,11 +36,15 @@ static ALLOCATOR: Counting = Counting;
 fn allocating_steps(model: &Model, options: &Options) -> Vec<usize> {
     const STEPS: usize = 3 * PAGE_TOKENS;
     let mut counts = Vec::with_capacity(STEPS);
-    let count = |_: &[u32]| {
+    let (mut session, mut draws) = (Session::new(model, options).unwrap(), Vec::new());
+    for _ in 0..options.sequences {
+        let sequence = session.open(0).unwrap();
+        session.resume(sequence, 7).unwrap();
+    }
+    for _ in 0..STEPS {
+        session.step(&mut draws).unwrap();
         counts.push(ALLOCATIONS.load(Ordering::Relaxed));
-        ControlFlow::Continue(())
-    };
-    Session::new(model, options).unwrap().generate(&vec![[7]; options.sequences], STEPS, count).unwrap();
+    }
     (1..STEPS).filter(|&step| counts[step] != counts[step - 1]).collect()
 }
 

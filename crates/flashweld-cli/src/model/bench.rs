@@ -10,16 +10,19 @@ use std::{
 use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::Device;
-use flashweld_llm::{Options, Session};
+use flashweld_llm::{Config, MemoryUse, Options, SequenceId, Session};
 use serde_json::json;
 
 use super::{
     sampling::SamplingArgs,
-    source::{Loading, Source, fixed_tokens},
+    source::{Chunking, Loading, Source, fixed_tokens},
 };
 
-/// The most prompt tokens, and the most steps, of the untimed first run of a test.
-const WARM_UP: usize = 16;
+/// The prompt and generated tokens of llama-bench, and those with which batches are usually timed.
+const ALONE: [u32; 2] = [512, 128];
+const BATCHED: [u32; 2] = [128, 64];
+/// The most steps of the untimed first run of a test.
+const WARM_UP_STEPS: usize = 16;
 
 // Greedy unless asked, since the cost of a draw depends on the logits, which random weights make unlike a real model's.
 #[derive(clap::Args)]
@@ -27,18 +30,21 @@ const WARM_UP: usize = 16;
 pub struct Args {
     #[command(flatten)]
     source: Source,
-    /// The tokens of the prompt test (0: none)
-    #[arg(short = 'p', long, default_value_t = 512, value_name = "N")]
-    prompt_tokens: u32,
-    /// The tokens of the generation test (0: none)
-    #[arg(short = 'n', long, default_value_t = 128, value_name = "N")]
-    generated_tokens: u32,
+    /// The tokens of the prompt test (0: none) [default: 512, or 128 with --sequences]
+    #[arg(short = 'p', long, value_name = "N")]
+    prompt_tokens: Option<u32>,
+    /// The tokens of the generation test (0: none) [default: 128, or 64 with --sequences]
+    #[arg(short = 'n', long, value_name = "N")]
+    generated_tokens: Option<u32>,
     /// The tokens that each sequence has in its cache before a test
     #[arg(long, default_value_t = 0, value_name = "N")]
     depth: u32,
-    /// The sequences that are decoded together
-    #[arg(long, default_value_t = 1, value_name = "N")]
-    sequences: usize,
+    /// Decode N sequences together, each after its own prompt, as llama-batched-bench does
+    #[arg(long, value_name = "N")]
+    sequences: Option<usize>,
+    /// Time N requests that join and leave instead, whose lengths vary around -p and -n
+    #[arg(long, value_name = "N", requires = "sequences", conflicts_with = "depth")]
+    requests: Option<NonZeroU16>,
     /// The runs of each test, of which the median is reported
     #[arg(short = 'r', long, default_value = "3", value_name = "N")]
     repetitions: NonZeroU16,
@@ -46,35 +52,35 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    chunking: Chunking,
+    #[command(flatten)]
     loading: Loading,
     #[command(flatten)]
     sampling: SamplingArgs,
 }
 
-/// A prompt, then some steps. The first step takes the prompt's last token.
-struct Test {
-    name: &'static str,
-    prompt: usize,
-    steps: usize,
-}
-
-impl Test {
-    /// The tokens of one sequence that go through the model.
-    fn tokens(&self) -> usize {
-        self.prompt + self.steps - 1
-    }
+struct Bench<'a> {
+    args: &'a Args,
+    device: &'a Device,
+    config: &'a Config,
+    session: Session<'a>,
+    sequences: usize,
 }
 
 pub fn run(device: &Device, args: &Args) -> Result<()> {
-    let (depth, sequences) = (args.depth as usize, args.sequences);
-    let (prompt, steps) = (args.prompt_tokens as usize, args.generated_tokens as usize);
-    let tests = [Test { name: "pp", prompt, steps: 1 }, Test { name: "tg", prompt: 1, steps }];
+    let (depth, sequences) = (args.depth as usize, args.sequences.unwrap_or(1));
+    let defaults = if args.sequences.is_some() { BATCHED } else { ALONE };
+    let prompt = args.prompt_tokens.unwrap_or(defaults[0]) as usize;
+    let steps = args.generated_tokens.unwrap_or(defaults[1]) as usize;
     ensure!(prompt + steps > 0, "-p 0 and -n 0 leave nothing to measure");
+    ensure!(args.requests.is_none() || prompt.min(steps) > 0, "--requests needs -p and -n above 0");
+    let steps_from = depth + if args.sequences.is_some() { prompt } else { 0 };
+    let longest = if args.requests.is_some() { 2 * (prompt + steps) } else { (depth + prompt).max(steps_from + steps) };
 
     let checkpoint = args.source.open()?;
-    let (config, longest) = (checkpoint.config(), depth + prompt.max(steps));
-    let context = Some(longest.max(config.default_context()));
-    let options = Options { sequences, context, sampling: args.sampling.sampling()?, ..Options::default() };
+    let (config, sampling) = (checkpoint.config(), args.sampling.sampling()?);
+    let (context, chunk_tokens) = (Some(longest.max(config.default_context())), args.chunking.chunk_tokens);
+    let options = Options { sequences, context, chunk_tokens, sampling, ..Options::default() };
     options.validate(config)?;
 
     let start = Instant::now();
@@ -82,44 +88,119 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     let loaded = start.elapsed();
     let mut session = Session::new(&model, &options)?;
     session.reserve(longest)?;
+    if prompt > 0 {
+        session.prepare(&fixed_tokens(config, 0, prompt))?;
+    }
+    let launches = session.launches_per_step()?;
     eprintln!(
-        "{}: loaded in {loaded:.1?}, planned in {:.1?}; a step is {} launches over {:.1} MB of weights",
+        "{}: loaded in {loaded:.1?}, planned in {:.1?}; a step is {launches} launches over {:.1} MB of weights",
         args.source,
         start.elapsed() - loaded,
-        session.launches_per_step()?,
-        model.step_bytes() as f64 / 1e6,
+        megabytes(model.step_bytes()),
     );
-    for sequence in 0..sequences {
-        session.feed(sequence, &fixed_tokens(config, sequence, depth))?;
-    }
 
-    for test in tests.iter().filter(|test| test.tokens() > 0) {
-        let mut seconds = |prompt: usize, steps: usize| -> Result<f64> {
-            let prompts: Vec<_> = (0..sequences).map(|sequence| fixed_tokens(config, sequence, prompt)).collect();
-            session.truncate(depth);
-            session.synchronize()?;
-            let start = Instant::now();
-            session.generate(&prompts, steps, |_| ControlFlow::Continue(()))?;
-            Ok(start.elapsed().as_secs_f64())
-        };
-        seconds(test.prompt.min(WARM_UP), test.steps.min(WARM_UP))?;
-        let rate = |_| Ok((sequences * test.tokens()) as f64 / seconds(test.prompt, test.steps)?);
-        let rates = (0..args.repetitions.get()).map(rate).collect::<Result<Vec<_>>>()?;
-        report(args, device, &format!("{}{}", test.name, test.tokens()), rates)?;
+    let mut bench = Bench { args, device, config, session, sequences };
+    match args.requests {
+        Some(requests) => bench.time_requests(requests.get().into(), prompt, steps)?,
+        None => bench.time_in_step(prompt, steps, steps_from)?,
     }
+    let MemoryUse { weights, cache, scratch } = bench.session.memory();
+    let [weights, cache, scratch] = [weights, cache, scratch].map(megabytes);
+    eprintln!("device memory: weights {weights:.1} MB, cache {cache:.1} MB, scratch {scratch:.1} MB");
     Ok(())
 }
 
-fn report(args: &Args, device: &Device, test: &str, mut rates: Vec<f64>) -> std::io::Result<()> {
-    rates.sort_by(f64::total_cmp);
-    let (slowest, median, fastest) = (rates[0], rates[(rates.len() - 1) / 2], rates[rates.len() - 1]);
-    if !args.json {
-        return writeln!(stdout(), "{test:<8} {median:>10.1} tokens/s  ({slowest:.1} to {fastest:.1})");
+impl Bench<'_> {
+    /// Times a prompt for each sequence, and then steps of all of them from a length of `steps_from`.
+    fn time_in_step(&mut self, prompt: usize, steps: usize, steps_from: usize) -> Result<()> {
+        let (config, depth) = (self.config, self.args.depth as usize);
+        let mut open = |index: usize| -> Result<_> {
+            let sequence = self.session.open(index as u32)?;
+            self.session.feed(sequence, &fixed_tokens(config, index, depth))?;
+            Ok((sequence, fixed_tokens(config, index, prompt.max(1))))
+        };
+        let sequences: Vec<(SequenceId, Vec<u32>)> = (0..self.sequences).map(&mut open).collect::<Result<_>>()?;
+        let rewind = |session: &mut Session<'_>, len: usize| {
+            sequences.iter().try_for_each(|&(sequence, _)| session.truncate(sequence, len))
+        };
+
+        if prompt > 0 {
+            self.measure(&format!("pp{prompt}"), depth, |session, _| {
+                rewind(session, depth)?;
+                for (sequence, tokens) in &sequences {
+                    session.prompt(*sequence, tokens)?;
+                }
+                Ok(sequences.len() * prompt)
+            })?;
+        }
+        if steps > 0 {
+            let mut draws = Vec::new();
+            self.measure(&format!("tg{steps}"), steps_from, |session, is_warm_up| {
+                rewind(session, steps_from)?;
+                sequences.iter().try_for_each(|(sequence, tokens)| session.resume(*sequence, tokens[0]))?;
+                let mut drawn = 0;
+                for _ in 0..if is_warm_up { steps.min(WARM_UP_STEPS) } else { steps } {
+                    session.step(&mut draws)?;
+                    drawn += draws.len();
+                    draws.drain(..).try_for_each(|draw| draw.token.map(drop))?;
+                }
+                Ok(drawn)
+            })?;
+        }
+        Ok(())
     }
-    let line = json!({
-        "test": test, "tokens_per_s": median, "samples": rates, "depth": args.depth, "sequences": args.sequences,
-        "model": args.source.to_string(), "quantize": args.loading.quantize.map(|mix| mix.to_string()),
-        "device": device.to_string(),
-    });
-    writeln!(stdout(), "{line}")
+
+    /// Times requests whose prompts and answers have up to twice the given lengths. Only the answers' tokens count.
+    fn time_requests(&mut self, requests: usize, prompt: usize, answer: usize) -> Result<()> {
+        // The multiples of an irrational number spread evenly, and in no order.
+        let spread = |mean: usize, index: usize, step: f64| {
+            1 + (((index + 1) as f64 * step).fract() * (2 * mean - 1) as f64) as usize
+        };
+        let tokens = |index| fixed_tokens(self.config, index, spread(prompt, index, 2f64.sqrt()));
+        let prompts: Vec<_> = (0..requests).map(tokens).collect();
+        let answers: Vec<_> = (0..requests).map(|index| spread(answer, index, 3f64.sqrt())).collect();
+        self.measure(&format!("rq{requests}"), 0, |session, _| {
+            let mut drawn = vec![0; requests];
+            session.generate(&prompts, usize::MAX, |index, _| {
+                drawn[index] += 1;
+                if drawn[index] < answers[index] { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+            })?;
+            Ok(drawn.iter().sum())
+        })
+    }
+
+    /// Reports the rate of a test, which is told whether it is the untimed first run, and returns its tokens.
+    fn measure(
+        &mut self,
+        name: &str,
+        depth: usize,
+        mut test: impl FnMut(&mut Session<'_>, bool) -> Result<usize>,
+    ) -> Result<()> {
+        let Self { args, device, session, sequences, .. } = self;
+        test(session, true)?;
+        let mut rate = |_| {
+            session.synchronize()?;
+            let start = Instant::now();
+            Ok(test(session, false)? as f64 / start.elapsed().as_secs_f64())
+        };
+        let mut rates = (0..args.repetitions.get()).map(&mut rate).collect::<Result<Vec<_>>>()?;
+
+        rates.sort_by(f64::total_cmp);
+        let (slowest, median, fastest) = (rates[0], rates[(rates.len() - 1) / 2], rates[rates.len() - 1]);
+        if !args.json {
+            return Ok(writeln!(stdout(), "{name:<8} {median:>10.1} tokens/s  ({slowest:.1} to {fastest:.1})")?);
+        }
+        let MemoryUse { weights, cache, scratch } = session.memory();
+        let line = json!({
+            "test": name, "tokens_per_s": median, "samples": rates, "depth": depth, "sequences": sequences,
+            "chunk_tokens": session.chunk_tokens(), "weight_bytes": weights, "cache_bytes": cache,
+            "scratch_bytes": scratch, "model": args.source.to_string(),
+            "quantize": args.loading.quantize.map(|mix| mix.to_string()), "device": device.to_string(),
+        });
+        Ok(writeln!(stdout(), "{line}")?)
+    }
+}
+
+fn megabytes(bytes: usize) -> f64 {
+    bytes as f64 / 1e6
 }

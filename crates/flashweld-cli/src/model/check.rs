@@ -1,23 +1,24 @@
 //! `flashweld check model`: a whole model on the chosen device, against the CPU and against itself.
 
 use std::{
-    io::{Write, stdout},
+    io::{self, Write, stdout},
     num::NonZeroUsize,
-    ops::ControlFlow,
+    path::PathBuf,
 };
 
 use anstream::eprintln;
 use anyhow::{Result, ensure};
-use flashweld::{Device, DeviceKind, InstructionSet, PAGE_TOKENS, Sampling};
-use flashweld_llm::{Agreement, Model, Options, Session};
+use flashweld::{Device, DeviceKind, InstructionSet, PAGE_TOKENS};
+use flashweld_llm::{Agreement, Config, Model, Options, Session, read_text};
 
-use super::source::{Loading, Source, fixed_tokens};
+use super::{
+    routes::{self, Predictions, TOKENS},
+    source::{Loading, Source, fixed_tokens},
+};
 
-/// The prompt enters the second page and ends in a padded chunk, and the decode steps enter the third page.
+/// What is compared with the CPU's kernels: a prompt that enters the second page, and steps that enter the third.
 const PROMPT_TOKENS: usize = 2 * PAGE_TOKENS - 10;
-const STEPS: usize = 20;
-/// Enough for the cache to grow while steps are in flight.
-const DRAWS: usize = PAGE_TOKENS + 6;
+const COMPARED_TOKENS: usize = PROMPT_TOKENS + 20;
 
 /// Two correct devices sum in different orders. That flips the rounding of some 8-bit activations, and soon their
 /// rounding errors are independent: about 0.5% in each of a layer's four matmul inputs, on each device. The bound is
@@ -26,6 +27,8 @@ const ERROR_PER_LAYER: f64 = 0.03;
 /// KL divergence is about half the variance of a logit's error, so this is the same bound for logits of size one. It
 /// catches what the relative error misses in trained models, whose logits share a large offset.
 const KL_PER_LAYER: f64 = ERROR_PER_LAYER * ERROR_PER_LAYER / 2.0;
+/// The bound on the mean divergence from the predictions with float activations.
+const MAX_KL_FROM_FLOATS: f64 = 0.005;
 const MAX_LAUNCHES_PER_LAYER: usize = 5;
 
 #[derive(clap::Args)]
@@ -35,11 +38,33 @@ pub struct Args {
     /// Use only the first N layers
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
+    /// Take the tokens from the start of this text [default: fixed ids, which need no tokenizer]
+    #[arg(long, value_name = "FILE", conflicts_with = "synthetic")]
+    text: Option<PathBuf>,
+    /// The lengths of prompt chunks to try
+    #[arg(long, value_delimiter = ',', default_value = "1,7,64,512", value_name = "N,…")]
+    chunk_tokens: Vec<usize>,
+    /// The sizes of batches to try
+    #[arg(long, value_delimiter = ',', default_value = "1,3,8,32", value_name = "N,…")]
+    sequences: Vec<usize>,
     /// How often a decode step is replayed
     #[arg(long, default_value = "1000", value_name = "N")]
     replays: NonZeroUsize,
     #[command(flatten)]
     loading: Loading,
+}
+
+/// A closed pipe must not hide a failure, so it is reported last.
+struct Verdicts {
+    failures: usize,
+    written: io::Result<()>,
+}
+
+impl Verdicts {
+    fn add(&mut self, passed: bool, finding: String) {
+        self.failures += usize::from(!passed);
+        self.written = writeln!(stdout(), "{} {finding}", if passed { "ok  " } else { "FAIL" });
+    }
 }
 
 pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Result<()> {
@@ -48,93 +73,110 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
         checkpoint.keep_layers(layers)?;
     }
     let config = checkpoint.config();
-    let tokens = fixed_tokens(config, 0, PROMPT_TOKENS + STEPS);
+    let chunks = args.chunk_tokens.iter().map(|&tokens| Options { chunk_tokens: Some(tokens), ..Options::default() });
+    for options in chunks.chain(args.sequences.iter().map(|&sequences| Options { sequences, ..Options::default() })) {
+        options.validate(config)?;
+    }
+    let tokens = choose_tokens(args, config)?;
+    let mut verdicts = Verdicts { failures: 0, written: Ok(()) };
 
     // The CPU is compared with its own plain kernels.
     let instructions =
         if device.info().kind == DeviceKind::Cpu { InstructionSet::Plain } else { InstructionSet::best() };
     let reference = Device::cpu_with(instructions, threads)?;
     eprintln!("reference: {reference}");
-    let expected = logits(&mut start(&args.loading.load(&reference, &checkpoint)?, Sampling::GREEDY)?, &tokens)?;
+    let compared = |model: &Model| routes::alone(model, &tokens[..COMPARED_TOKENS], None, PROMPT_TOKENS);
+    let expected = compared(&args.loading.load(&reference, &checkpoint)?)?;
     let model = args.loading.load(device, &checkpoint)?;
-    let mut session = start(&model, Sampling::GREEDY)?;
-    let actual = logits(&mut session, &tokens)?;
+    against_the_cpu(&mut verdicts, config, &expected, &compared(&model)?);
+    count_launches(&mut verdicts, device, &model)?;
 
-    // A closed pipe must not hide a failure, so it is reported last.
-    let (mut failures, mut written) = (0, Ok(()));
-    let mut verdict = |passed: bool, finding: String| {
-        failures += usize::from(!passed);
-        written = writeln!(stdout(), "{} {finding}", if passed { "ok  " } else { "FAIL" });
-    };
-    let stages = (config.layers + 1) as f64;
-    let (max_error, max_kl) = (ERROR_PER_LAYER * stages.sqrt(), KL_PER_LAYER * stages);
-    for (path, rows) in [("prompt chunks", 0..PROMPT_TOKENS), ("decode steps", PROMPT_TOKENS..tokens.len())] {
-        let mut agreement = Agreement::default();
-        rows.for_each(|row| agreement.add(&expected[row], &actual[row]));
-        let (error, kl) = (agreement.relative_error(), agreement.mean_kl());
-        let finding = format!(
-            "{path}: relative error {error:.2e} (bound {max_error:.2e}), KL {kl:.2e} (bound {max_kl:.2e}), \
-             same top token in {} of {}",
-            agreement.same_top(),
-            agreement.rows(),
-        );
-        verdict(error <= max_error && kl <= max_kl, finding);
+    let floats = args.loading.load_dequantized(&Device::cpu(threads)?, &checkpoint)?;
+    let expected = routes::alone(&floats, &tokens, None, TOKENS)?;
+    drop(floats);
+    for &chunk_tokens in &args.chunk_tokens {
+        let actual = routes::alone(&model, &tokens, Some(chunk_tokens), TOKENS)?;
+        against_floats(&mut verdicts, &format!("chunks of {chunk_tokens}"), &expected, &actual);
     }
-
-    let (per_step, per_layer) = (session.launches_per_step()?, session.launches_per_layer());
-    // In a shader, one workgroup cannot read another's results, so merging attention's splits is a launch of its own.
-    let merges = usize::from(matches!(device.info().kind, DeviceKind::Vulkan | DeviceKind::Metal));
-    let (layers, bound) = (config.layers, MAX_LAUNCHES_PER_LAYER + merges);
-    let finding = format!("launches: {per_step} a step of {layers} layers, {per_layer} a layer (bound {bound})");
-    verdict(per_layer <= bound, finding);
-
-    let (pipelined, singly) = (draws(&model, tokens[0], DRAWS)?, draws(&model, tokens[0], 1)?);
-    let same = pipelined.iter().zip(&singly).filter(|(a, b)| a == b).count();
-    verdict(same == DRAWS, format!("generation: {same} of {DRAWS} tokens are those drawn one step at a time"));
+    for &sequences in &args.sequences {
+        check_batch(&mut verdicts, &model, &tokens, sequences, &expected)?;
+    }
 
     let replays = args.replays.get();
-    let same = identical_replays(&mut session, [tokens[0], tokens[1]], replays)?;
-    verdict(same == replays, format!("replays: {same} of {replays} gave the same bits"));
+    let same = routes::identical_replays(&model, &tokens[..COMPARED_TOKENS], replays)?;
+    verdicts.add(same == replays, format!("replays: {same} of {replays} gave the same bits"));
 
-    ensure!(failures == 0, "{failures} of the model's checks failed");
-    Ok(written?)
+    ensure!(verdicts.failures == 0, "{} of the model's checks failed", verdicts.failures);
+    Ok(verdicts.written?)
 }
 
-fn start(model: &Model, sampling: Sampling) -> flashweld_llm::Result<Session<'_>> {
-    let context = model.config().default_context().max(PROMPT_TOKENS + STEPS + 1);
-    Session::new(model, &Options { context: Some(context), sampling, ..Options::default() })
+fn choose_tokens(args: &Args, config: &Config) -> Result<Vec<u32>> {
+    let Some(path) = &args.text else { return Ok(fixed_tokens(config, 0, TOKENS)) };
+    let mut tokens = args.source.tokenizer()?.encode_text(&read_text(path)?)?;
+    ensure!(tokens.len() >= TOKENS, "{} has {} tokens, and the checks need {TOKENS}", path.display(), tokens.len());
+    tokens.truncate(TOKENS);
+    Ok(tokens)
 }
 
-/// The logits after each token.
-fn logits(session: &mut Session<'_>, tokens: &[u32]) -> Result<Vec<Vec<f32>>> {
-    let mut rows = Vec::new();
-    session.score(0, &tokens[..PROMPT_TOKENS], |_, row| rows.push(row.to_vec()))?;
-    for &id in &tokens[PROMPT_TOKENS..] {
-        rows.push(session.step(&[id])?);
+/// `expected` has the logits after every token.
+fn agreement(expected: &Predictions, actual: &[(usize, Vec<f32>)]) -> (Agreement, String) {
+    let mut agreement = Agreement::default();
+    actual.iter().for_each(|(index, logits)| agreement.add(&expected[*index].1, logits));
+    (agreement, format!("same top token in {} of {}", agreement.same_top(), agreement.rows()))
+}
+
+fn against_the_cpu(verdicts: &mut Verdicts, config: &Config, expected: &Predictions, actual: &Predictions) {
+    let stages = (config.layers + 1) as f64;
+    let (max_error, max_kl) = (ERROR_PER_LAYER * stages.sqrt(), KL_PER_LAYER * stages);
+    for (route, actual) in [("prompt chunks", &actual[..PROMPT_TOKENS]), ("decode steps", &actual[PROMPT_TOKENS..])] {
+        let (agreement, tops) = agreement(expected, actual);
+        let (error, kl) = (agreement.relative_error(), agreement.mean_kl());
+        let finding = format!(
+            "{route}: relative error {error:.2e} (bound {max_error:.2e}), KL {kl:.2e} (bound {max_kl:.2e}), {tops}"
+        );
+        verdicts.add(error <= max_error && kl <= max_kl, finding);
     }
-    Ok(rows)
 }
 
-/// Draws tokens in runs of `run_len` steps. Within a run, ids and positions stay on the device and steps overlap.
-fn draws(model: &Model, first: u32, run_len: usize) -> Result<Vec<u32>> {
-    // A greedy model with random weights soon repeats one token, which would hide a step that is lost.
-    let (mut session, mut ids) = (start(model, Sampling { temperature: 1.0, ..Sampling::GREEDY })?, vec![first]);
-    while ids.len() <= DRAWS {
-        session.generate(&[[ids[ids.len() - 1]]], run_len, |drawn| {
-            ids.extend(drawn);
-            ControlFlow::Continue(())
-        })?;
+fn against_floats(verdicts: &mut Verdicts, route: &str, expected: &Predictions, actual: &Predictions) {
+    let (agreement, tops) = agreement(expected, actual);
+    let kl = agreement.mean_kl();
+    let finding = format!("{route}: KL {kl:.2e} from float activations (bound {MAX_KL_FROM_FLOATS}), {tops}");
+    verdicts.add(kl <= MAX_KL_FROM_FLOATS, finding);
+}
+
+fn count_launches(verdicts: &mut Verdicts, device: &Device, model: &Model) -> Result<()> {
+    let mut session = Session::new(model, &Options::default())?;
+    let (per_step, per_layer) = (session.launches_per_step()?, session.launches_per_layer()?);
+    // In a shader, one workgroup cannot read another's results, so merging attention's splits is a launch of its own.
+    let merges = usize::from(matches!(device.info().kind, DeviceKind::Vulkan | DeviceKind::Metal));
+    let (layers, bound) = (model.config().layers, MAX_LAUNCHES_PER_LAYER + merges);
+    let finding = format!("launches: {per_step} a step of {layers} layers, {per_layer} a layer (bound {bound})");
+    verdicts.add(per_layer <= bound, finding);
+    Ok(())
+}
+
+fn check_batch(
+    verdicts: &mut Verdicts,
+    model: &Model,
+    tokens: &[u32],
+    sequences: usize,
+    floats: &Predictions,
+) -> Result<()> {
+    let (route, first) = (format!("batch of {sequences}"), routes::in_batch(model, tokens, sequences, 0)?);
+    against_floats(verdicts, &route, floats, &first);
+
+    if sequences > 1 {
+        let second = routes::in_batch(model, tokens, sequences, 1)?;
+        let is_same = |(a, b): (&f32, &f32)| a.is_finite() && a.to_bits() == b.to_bits();
+        let same = first.iter().zip(&second).filter(|(a, b)| a.1.iter().zip(&b.1).all(is_same)).count();
+        let finding = format!("{same} of {} predictions have the same bits among other neighbours", first.len());
+        verdicts.add(same == first.len(), format!("{route}: {finding}"));
     }
-    Ok(ids.split_off(1))
-}
 
-/// Replays one step, and counts the replays that match its first run. Two tokens take turns at the same position,
-/// since a kernel that starts too early would otherwise find the right values left by the last replay.
-fn identical_replays(session: &mut Session<'_>, ids: [u32; 2], replays: usize) -> Result<usize> {
-    let mut bits = |turn: usize| -> Result<Vec<u32>> {
-        session.truncate(PROMPT_TOKENS + STEPS);
-        Ok(session.step(&ids[turn..=turn])?.into_iter().map(f32::to_bits).collect())
-    };
-    let first = [bits(0)?, bits(1)?];
-    (0..replays).map(|replay| Ok(usize::from(bits(replay % 2)? == first[replay % 2]))).sum()
+    let [together, singly] = routes::answers(model, sequences)?;
+    let same = together.iter().zip(&singly).filter(|(a, b)| a == b).count();
+    let finding = format!("{same} of {} answers are those drawn alone, one step at a time", singly.len());
+    verdicts.add(same == singly.len(), format!("{route}: {finding}"));
+    Ok(())
 }

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod check;
 pub mod perplexity;
+mod routes;
 pub mod run;
 mod sampling;
 mod source;

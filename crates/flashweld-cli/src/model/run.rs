@@ -14,7 +14,7 @@ use flashweld_llm::{Checkpoint, Error, Message, Options, Session, Stop, Tokenize
 
 use super::{
     sampling::SamplingArgs,
-    source::{Loading, locate},
+    source::{Chunking, Loading, locate},
 };
 
 #[derive(clap::Args)]
@@ -33,13 +33,16 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     context: Option<usize>,
     #[command(flatten)]
+    chunking: Chunking,
+    #[command(flatten)]
     loading: Loading,
     #[command(flatten)]
     sampling: SamplingArgs,
 }
 
 pub fn run(device: &Device, args: &Args) -> Result<()> {
-    let options = Options { context: args.context, sampling: args.sampling.sampling()?, ..Options::default() };
+    let (chunk_tokens, sampling) = (args.chunking.chunk_tokens, args.sampling.sampling()?);
+    let options = Options { context: args.context, chunk_tokens, sampling, ..Options::default() };
     let path = locate(&args.model)?;
     let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
     let (context, trained) = (options.validate(checkpoint.config())?, checkpoint.config().context);
@@ -51,6 +54,7 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
 
     let model = args.loading.load(device, &checkpoint)?;
     let mut session = Session::new(&model, &options)?;
+    session.prepare(&prompt)?;
 
     let (mut text, mut output, mut outcome) = (tokenizer.stream(&prompt), stdout().lock(), Ok(()));
     let mut print = |id| -> Result<()> {
@@ -58,20 +62,20 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
         Ok(output.flush()?)
     };
     let (start, mut first_token, mut drawn) = (Instant::now(), None, 0);
-    let stop = session.generate(&[&prompt], args.max_tokens, |ids| {
+    let stops = session.generate(&[&prompt], args.max_tokens, |_, id| {
         first_token.get_or_insert_with(|| start.elapsed());
         drawn += 1;
-        if tokenizer.is_end(ids[0]) {
+        if tokenizer.is_end(id) {
             return ControlFlow::Break(());
         }
-        outcome = print(ids[0]);
+        outcome = print(id);
         if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
     let total = start.elapsed();
     outcome?;
     writeln!(output)?;
 
-    match stop {
+    match stops[0] {
         Stop::Asked => {}
         Stop::Limit => eprintln!("note: stopped after {drawn} tokens; -n allows more"),
         Stop::ContextFull => eprintln!("note: stopped because the context of {context} tokens is full; see --context"),

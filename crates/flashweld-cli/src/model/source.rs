@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use flashweld::Device;
-use flashweld_llm::{Checkpoint, Config, Hub, Model, Progress, Quantization, Synthetic};
+use flashweld_llm::{Checkpoint, Config, Hub, Model, Progress, Quantization, Synthetic, Tokenizer};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// A model that need not have a tokenizer.
@@ -29,12 +29,25 @@ pub struct Loading {
     pub quantize: Option<Quantization>,
 }
 
+/// How prompts are cut.
+#[derive(clap::Args)]
+pub struct Chunking {
+    /// The most prompt tokens in one pass; fewer take less memory [default: 2048 on a GPU, 512 on the CPU]
+    #[arg(long, value_name = "N")]
+    pub chunk_tokens: Option<usize>,
+}
+
 impl Source {
     pub fn open(&self) -> Result<Checkpoint> {
         Ok(match self.synthetic {
             Some(synthetic) => synthetic.checkpoint(),
             None => Checkpoint::open(&locate(self.path())?)?,
         })
+    }
+
+    /// The tokenizer of a model that is not synthetic.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        Ok(Tokenizer::open(&locate(self.path())?)?)
     }
 
     fn path(&self) -> &Path {
@@ -54,6 +67,10 @@ impl fmt::Display for Source {
 impl Loading {
     pub fn load(&self, device: &Device, checkpoint: &Checkpoint) -> Result<Model> {
         Ok(Model::load(device, checkpoint, self.quantize, &mut byte_progress())?)
+    }
+
+    pub fn load_dequantized(&self, device: &Device, checkpoint: &Checkpoint) -> Result<Model> {
+        Ok(Model::load_dequantized(device, checkpoint, self.quantize, &mut byte_progress())?)
     }
 }
 

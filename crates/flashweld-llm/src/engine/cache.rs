@@ -1,4 +1,4 @@
-//! The paged f16 KV cache: a pool of keys and of values for each layer, and the pages that each sequence owns.
+//! The paged f16 KV cache: a pool of keys and of values for each layer, and the pages of them that are free.
 
 use flashweld::{Buffer, PAGE_TOKENS, Stream, f16};
 
@@ -10,33 +10,19 @@ const DOUBLING_PAGES: usize = 16;
 
 pub(super) struct Cache {
     pub pools: Vec<Pools>,
-    pub sequences: Vec<Sequence>,
-    /// The most tokens in a sequence.
-    pub context: usize,
-    page_elements: usize,
     /// The pages that each pool holds.
-    capacity: usize,
-    /// The pages that have an owner. They are the first of each pool.
-    assigned: usize,
+    pub capacity: usize,
+    /// The last is given out first.
+    free: Vec<u32>,
+    page_elements: usize,
+    sequences: usize,
+    /// The pages of a sequence that fills the context.
+    context_pages: usize,
 }
 
 pub(super) struct Pools {
     pub keys: Buffer<f16>,
     pub values: Buffer<f16>,
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Sequence {
-    /// The tokens that are cached, or will be once the stream catches up.
-    pub len: usize,
-    /// Its pages, in order. The list only grows.
-    pub pages: Vec<u32>,
-}
-
-impl Sequence {
-    fn missing_pages(&self, extra_tokens: usize) -> usize {
-        (self.len + extra_tokens).div_ceil(PAGE_TOKENS).saturating_sub(self.pages.len())
-    }
 }
 
 impl Cache {
@@ -45,56 +31,48 @@ impl Cache {
         let page_elements = model.config.heads.page_elements();
         let pool = || Buffer::zeros(&model.device, sequences * page_elements);
         let pools = model.layers.iter().map(|_| Ok(Pools { keys: pool()?, values: pool()? })).collect::<Result<_>>()?;
-        let (capacity, sequences) = (sequences, vec![Sequence::default(); sequences]);
-        Ok(Self { pools, sequences, context, page_elements, capacity, assigned: 0 })
-    }
-
-    /// The length of a row of a page table.
-    pub fn pages_per_sequence(&self) -> usize {
-        self.context.div_ceil(PAGE_TOKENS)
+        let (free, context_pages) = ((0..sequences as u32).rev().collect(), context.div_ceil(PAGE_TOKENS));
+        Ok(Self { pools, capacity: sequences, free, page_elements, sequences, context_pages })
     }
 
     pub fn bytes(&self) -> usize {
         self.pools.iter().map(|pools| (pools.keys.len() + pools.values.len()) * size_of::<f16>()).sum()
     }
 
-    /// Gives each sequence the pages for `extra_tokens(sequence)` more tokens, which must fit in the context. If the
-    /// pools have to move, `release` is called first, to drop whatever holds the old ones.
-    pub fn make_room(
+    /// Adds to a sequence's pages until they hold `tokens`. `release` is as for [`Cache::reserve`].
+    pub fn extend(
         &mut self,
         stream: &Stream,
-        extra_tokens: impl Fn(usize) -> usize,
+        pages: &mut Vec<u32>,
+        tokens: usize,
         release: impl FnOnce(),
     ) -> Result<()> {
-        let missing = self.sequences.iter().enumerate().map(|(index, each)| each.missing_pages(extra_tokens(index)));
-        let needed = self.assigned + missing.sum::<usize>();
-        if needed > self.capacity {
-            stream.synchronize()?;
-            release();
-            self.grow(stream, needed.max(self.next_capacity()))?;
+        let missing = tokens.div_ceil(PAGE_TOKENS).saturating_sub(pages.len());
+        if missing > self.free.len() {
+            self.reserve(stream, (self.capacity + missing - self.free.len()).max(self.next_capacity()), release)?;
         }
-        for (index, sequence) in self.sequences.iter_mut().enumerate() {
-            let first = self.assigned;
-            self.assigned += sequence.missing_pages(extra_tokens(index));
-            sequence.pages.extend(first as u32..self.assigned as u32);
-        }
+        pages.extend(self.free.drain(self.free.len() - missing..).rev());
         Ok(())
     }
 
-    /// A small cache doubles, so that it seldom moves. A large one must not ask for much more than it will use.
-    fn next_capacity(&self) -> usize {
-        let sequences = self.sequences.len();
-        let extra = self.capacity.min(sequences * DOUBLING_PAGES).max(self.capacity / 8);
-        (self.capacity + extra).min(sequences * self.pages_per_sequence())
+    /// Takes back the pages that a sequence does not need for its first `tokens`.
+    pub fn truncate(&mut self, pages: &mut Vec<u32>, tokens: usize) {
+        self.free.extend(pages.drain(tokens.div_ceil(PAGE_TOKENS).min(pages.len())..).rev());
     }
 
-    /// Moves one layer at a time, so that the old and new cache are never both whole in memory.
-    fn grow(&mut self, stream: &Stream, pages: usize) -> Result<()> {
-        let in_use = 0..self.assigned * self.page_elements;
+    /// Makes the pools hold at least `capacity` pages. If they have to move, `release` is called first, to drop whatever
+    /// holds the old ones. One layer moves at a time, so the old and new cache are never both whole in memory.
+    pub fn reserve(&mut self, stream: &Stream, capacity: usize, release: impl FnOnce()) -> Result<()> {
+        if capacity <= self.capacity {
+            return Ok(());
+        }
+        stream.synchronize()?;
+        release();
+        let (kept, any_in_use) = (0..self.capacity * self.page_elements, self.free.len() < self.capacity);
         let moved = |old: &Buffer<f16>| -> Result<_> {
-            let mut new = Buffer::zeros(stream.device(), pages * self.page_elements)?;
-            if !in_use.is_empty() {
-                stream.copy(old.slice(in_use.clone())?, new.slice_mut(in_use.clone())?)?;
+            let mut new = Buffer::zeros(stream.device(), capacity * self.page_elements)?;
+            if any_in_use {
+                stream.copy(old.slice(kept.clone())?, new.slice_mut(kept.clone())?)?;
             }
             Ok(new)
         };
@@ -103,7 +81,14 @@ impl Cache {
             stream.synchronize()?;
             *pools = larger;
         }
-        self.capacity = pages;
+        self.free.splice(..0, (self.capacity as u32..capacity as u32).rev());
+        self.capacity = capacity;
         Ok(())
+    }
+
+    /// A small cache doubles, so that it seldom moves. A large one must not ask for much more than it will use.
+    fn next_capacity(&self) -> usize {
+        let extra = self.capacity.min(self.sequences * DOUBLING_PAGES).max(self.capacity / 8);
+        (self.capacity + extra).min(self.sequences * self.context_pages)
     }
 }

@@ -1,10 +1,18 @@
 //! A model on a device, and the sequences that run through it.
 
 mod cache;
+mod forward;
+mod generate;
 mod model;
+mod options;
 mod pass;
 mod plans;
+mod runner;
 mod session;
+mod step;
 
+pub use generate::Stop;
 pub use model::Model;
-pub use session::{MAX_CONTEXT, MAX_SEQUENCES, Options, Session, Stop};
+pub use options::{MAX_CHUNK_TOKENS, MAX_CONTEXT, MAX_SEQUENCES, Options};
+pub use session::{MemoryUse, SequenceId, Session};
+pub use step::Draw;

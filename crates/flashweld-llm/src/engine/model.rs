@@ -1,12 +1,12 @@
 //! A model's weights on a device.
 
-use flashweld::{Buffer, Device, QkvWeights, RopeFrequencies, Weights};
+use flashweld::{Buffer, Device, QkvWeights, RopeFrequencies, WeightType, Weights};
 
 use crate::{
     Checkpoint, Config, Progress, Quantization, Result,
     checkpoint::HostMatrix,
     part::{LayerPart, Part},
-    quantize,
+    quantize, to_floats,
 };
 
 /// The weights of a model, packed on a device. Any number of [`crate::Session`]s can share them.
@@ -39,10 +39,31 @@ impl Model {
         quantization: Option<Quantization>,
         report: &mut dyn FnMut(Progress<'_>),
     ) -> Result<Self> {
+        Self::load_with(device, checkpoint, quantization, false, report)
+    }
+
+    /// The same weights, with every quantized matrix expanded to F32. No kernel of the CPU rounds activations for
+    /// those, so there it shows what that rounding costs.
+    pub fn load_dequantized(
+        device: &Device,
+        checkpoint: &Checkpoint,
+        quantization: Option<Quantization>,
+        report: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Self> {
+        Self::load_with(device, checkpoint, quantization, true, report)
+    }
+
+    fn load_with(
+        device: &Device,
+        checkpoint: &Checkpoint,
+        quantization: Option<Quantization>,
+        dequantized: bool,
+        report: &mut dyn FnMut(Progress<'_>),
+    ) -> Result<Self> {
         let config = checkpoint.config();
         let total = Part::all(config).map(|part| checkpoint.tensor(part).shape.file_bytes() as u64).sum();
         let progress = Progress { task: "loading", done: 0, total };
-        let mut loader = Loader { device, checkpoint, quantization, progress, report };
+        let mut loader = Loader { device, checkpoint, quantization, dequantized, progress, report };
         Ok(Self {
             config: config.clone(),
             device: device.clone(),
@@ -68,6 +89,17 @@ impl Model {
         self.layers.iter().flat_map(shapes).chain([self.output().shape()]).map(|shape| shape.packed_bytes()).sum()
     }
 
+    /// The device memory of the matrices, norms and biases.
+    pub fn bytes(&self) -> usize {
+        let vectors = self
+            .layers
+            .iter()
+            .flat_map(|layer| [&layer.attention_norm, &layer.feed_forward_norm].into_iter().chain(&layer.qkv_bias));
+        let floats: usize = vectors.chain([&self.output_norm]).map(Buffer::len).sum();
+        let embedding = if self.config.tied { 0 } else { self.embedding.shape().packed_bytes() };
+        self.step_bytes() + embedding + floats * size_of::<f32>()
+    }
+
     pub(super) fn output(&self) -> &Weights {
         self.untied_output.as_ref().unwrap_or(&self.embedding)
     }
@@ -77,6 +109,7 @@ struct Loader<'a> {
     device: &'a Device,
     checkpoint: &'a Checkpoint,
     quantization: Option<Quantization>,
+    dequantized: bool,
     progress: Progress<'static>,
     report: &'a mut dyn FnMut(Progress<'_>),
 }
@@ -110,6 +143,10 @@ impl Loader<'_> {
         if let Some(weight_type) = wanted.filter(|&wanted| wanted != host.shape.weight_type) {
             host.bytes = Box::new(quantize(host.matrix()?, weight_type)?);
             host.shape.weight_type = weight_type;
+        }
+        if self.dequantized && host.shape.weight_type.is_quantized() {
+            host.bytes = Box::new(Vec::from_iter(to_floats(host.matrix()?)?.into_iter().flat_map(f32::to_le_bytes)));
+            host.shape.weight_type = WeightType::F32;
         }
         self.count(part);
         Ok(host)

@@ -1,276 +1,265 @@
-//! Sequences that are fed, scored and extended over one cache.
+//! Sequences that join, are fed and scored, and leave, over one cache.
 
-use std::ops::ControlFlow;
+use std::{
+    fmt,
+    iter::once,
+    sync::atomic::{AtomicU64, Ordering},
+};
 
-use flashweld::{Readback, Sampling, Stream};
+use flashweld::PAGE_TOKENS;
 
 use super::{
-    Model,
-    cache::{Cache, Sequence},
-    pass::Pass,
-    plans::{Ending, Plans},
+    Model, Options,
+    pass::{Job, Pass, Sizes},
+    runner::Runner,
+    step::Steps,
 };
-use crate::{Config, Error, Result, error::ensure};
+use crate::{Error, Result, error::ensure};
 
-/// The most tokens in a sequence.
-pub const MAX_CONTEXT: usize = 1 << 22;
-/// The most sequences in a session, and the most tokens in a prompt chunk.
-pub const MAX_SEQUENCES: usize = 1024;
+/// The rows of logits that come to the host at once.
+const READ_ROWS: usize = 16;
 
-/// What a [`Session`] is planned for.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Options {
-    /// The sequences that a step decodes together.
-    pub sequences: usize,
-    /// The most tokens in each, or `None` for [`Config::default_context`]. Pages are allocated as they are needed.
-    pub context: Option<usize>,
-    /// The tokens of a prompt that one pass takes. A shorter tail is padded.
-    pub chunk_tokens: usize,
-    /// How tokens are drawn.
-    pub sampling: Sampling,
-}
+/// Names a sequence. No two sequences get the same, even in different sessions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId(u64);
 
-impl Default for Options {
-    fn default() -> Self {
-        Self { sequences: 1, context: None, chunk_tokens: 16, sampling: Sampling::GREEDY }
-    }
-}
-
-impl Options {
-    /// Refuses what [`Session::new`] would, without the weights, and returns the context.
-    pub fn validate(&self, config: &Config) -> Result<usize> {
-        let context = self.context.unwrap_or(config.default_context());
-        for (what, count, limit) in [
-            ("the context", context, MAX_CONTEXT),
-            ("the number of sequences", self.sequences, MAX_SEQUENCES),
-            ("the length of a prompt chunk", self.chunk_tokens, MAX_SEQUENCES),
-        ] {
-            ensure!((1..=limit).contains(&count), Error::Request(format!("{what} must be 1 to {limit}, not {count}")));
-        }
-        if let Some(window) = config.window.filter(|&window| window < context) {
-            let reason = format!("sliding-window attention is not supported, so the context can be at most {window}");
-            return Err(Error::Request(reason));
-        }
-        self.sampling.validate()?;
-        Ok(context)
-    }
-}
-
-/// Why [`Session::generate`] returned.
+/// The bytes that a session's buffers take on its device now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Stop {
-    /// The callback asked for it.
-    Asked,
-    /// As many tokens were drawn as were allowed.
-    Limit,
-    /// A sequence filled the context.
-    ContextFull,
+pub struct MemoryUse {
+    /// The model's, which its sessions share.
+    pub weights: usize,
+    /// The keys and values, with the pages that are free.
+    pub cache: usize,
+    /// Activations, logits, page tables and the workspace.
+    pub scratch: usize,
 }
 
-/// A fixed number of sequences, with their cache, on a stream of their own.
+/// Sequences of any lengths, with their cache, on a stream of their own. They join and leave between steps, and
+/// neither a sequence's logits nor its draws depend on the others.
 pub struct Session<'a> {
-    model: &'a Model,
-    /// One token of each sequence.
-    step: Pass,
-    /// A chunk of one sequence.
-    prompt: Pass,
-    /// The same with logits, planned on first use.
-    scoring: Option<Pass>,
-    cache: Cache,
-    /// Steps take turns with these, so that one can be enqueued before the last one's tokens are read.
-    drawn: [Readback<u32>; 2],
-    stream: Stream,
+    pub(super) runner: Runner<'a>,
+    pub(super) sizes: Sizes,
+    /// In the order in which they joined.
+    pub(super) sequences: Vec<Sequence>,
+    pub(super) steps: Steps,
+}
+
+pub(super) struct Sequence {
+    pub id: SequenceId,
+    pub seed: u32,
+    /// The tokens that are cached, or will be once the stream catches up. A step counts once it has been read.
+    pub len: usize,
+    pub pages: Vec<u32>,
+    /// The token that its next step takes. Without one it is paused.
+    pub next: Option<u32>,
+    /// Its row in the steps that were last enqueued, if those still apply to it.
+    pub row: Option<usize>,
 }
 
 impl<'a> Session<'a> {
-    /// Plans the model's kernels, and starts with empty sequences.
+    /// Starts with no sequence. Kernels are planned when they are first needed, or by [`Session::prepare`].
     pub fn new(model: &'a Model, options: &Options) -> Result<Self> {
-        let (context, device) = (options.validate(&model.config)?, &model.device);
-        let (step, prompt) = rayon::join(
-            || Plans::new(model, options.sequences, Ending::Sample(options.sampling)),
-            || Plans::new(model, options.chunk_tokens, Ending::Cache),
+        let sizes = Sizes::new(model, options, options.validate(&model.config)?);
+        let (runner, steps) = (Runner::new(model, sizes, options.sampling)?, Steps::new(&model.device, options)?);
+        Ok(Self { runner, sizes, sequences: Vec::new(), steps })
+    }
+
+    /// Adds a sequence with its prompt, and returns its first token: [`Session::open`], then [`Session::prompt`].
+    pub fn add(&mut self, prompt: &[u32], seed: u32) -> Result<(SequenceId, u32)> {
+        let sequence = self.open(seed)?;
+        match self.prompt(sequence, prompt) {
+            Ok(token) => Ok((sequence, token)),
+            Err(error) => self.remove(sequence).and(Err(error)),
+        }
+    }
+
+    /// Adds an empty, paused sequence. Its noise depends on `seed`, on the sampling's seed, and on the position.
+    pub fn open(&mut self, seed: u32) -> Result<SequenceId> {
+        static OPENED: AtomicU64 = AtomicU64::new(0);
+        let most = self.sizes.sequences;
+        ensure!(
+            self.sequences.len() < most,
+            Error::Request(format!("the session already holds all the sequences that it was planned for: {most}"))
         );
-        let cache = Cache::new(model, options.sequences, context)?;
-        Ok(Self {
-            model,
-            step: Pass::new(model, &cache, step?)?,
-            prompt: Pass::new(model, &cache, prompt?)?,
-            scoring: None,
-            cache,
-            drawn: [Readback::new(device, options.sequences)?, Readback::new(device, options.sequences)?],
-            stream: device.stream()?,
+        let id = SequenceId(OPENED.fetch_add(1, Ordering::Relaxed));
+        self.sequences.push(Sequence { id, seed, len: 0, pages: Vec::new(), next: None, row: None });
+        Ok(id)
+    }
+
+    /// Removes a sequence. Its pages serve the others.
+    pub fn remove(&mut self, sequence: SequenceId) -> Result<()> {
+        self.truncate(sequence, 0)?;
+        self.sequences.retain(|each| each.id != sequence);
+        Ok(())
+    }
+
+    /// Appends tokens to a sequence, and draws the next one, from which its steps go on. A token that was drawn before
+    /// and has not been through a step is dropped, so start with it to keep it.
+    pub fn prompt(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<u32> {
+        ensure!(!tokens.is_empty(), Error::Request("the prompt is empty".into()));
+        let index = self.admit(sequence, tokens)?;
+        let finish = self.sizes.finish(self.sequences[index].len + tokens.len());
+        self.append(index, tokens, Job::Fill, Some(finish), |_, _| Ok(()))?;
+
+        let (runner, sequence) = (&mut self.runner, &mut self.sequences[index]);
+        runner.keep_row((tokens.len() - 1) % self.sizes.chunk_tokens)?;
+        runner.set_tokens(finish, once((tokens[tokens.len() - 1], sequence.len - 1)))?;
+        runner.set_seeds(finish, once(sequence.seed))?;
+        runner.set_pages(finish, once(&sequence.pages[..]))?;
+        runner.launch(finish)?;
+        Ok(*sequence.next.insert(drawn(runner.read_id()?)?))
+    }
+
+    /// The same, but returns the logits that the token was drawn from.
+    pub fn score_last(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<Vec<f32>> {
+        self.prompt(sequence, tokens)?;
+        let mut logits = vec![0.0; self.runner.model.config.vocabulary];
+        self.runner.read_logits(0, &mut logits)?;
+        Ok(logits)
+    }
+
+    /// Appends tokens to a sequence, and pauses it. It may return before the device has finished.
+    pub fn feed(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<()> {
+        let index = self.admit(sequence, tokens)?;
+        self.append(index, tokens, Job::Fill, None, |_, _| Ok(()))
+    }
+
+    /// The same, and shows `visit` the logits after each token, with the token's index in `tokens`.
+    pub fn score(&mut self, sequence: SequenceId, tokens: &[u32], mut visit: impl FnMut(usize, &[f32])) -> Result<()> {
+        let (index, vocabulary) = (self.admit(sequence, tokens)?, self.runner.model.config.vocabulary);
+        let (mut logits, mut visited) = (Vec::new(), 0);
+        self.append(index, tokens, Job::Score, None, |runner, rows| {
+            for first in (0..rows).step_by(READ_ROWS) {
+                logits.resize(READ_ROWS.min(rows - first) * vocabulary, 0.0);
+                runner.read_logits(first, &mut logits)?;
+                for row in logits.chunks(vocabulary) {
+                    visit(visited, row);
+                    visited += 1;
+                }
+            }
+            Ok(())
         })
     }
 
-    /// Appends a prompt to each sequence, then draws up to `limit` tokens for each. `accept` gets each step's
-    /// tokens, one for each sequence. The last tokens drawn are not in the cache: to go on, start the next prompts
-    /// with them.
-    ///
-    /// A step allocates and uploads nothing, unless a sequence enters a new page.
-    pub fn generate(
-        &mut self,
-        prompts: &[impl AsRef<[u32]>],
-        limit: usize,
-        mut accept: impl FnMut(&[u32]) -> ControlFlow<()>,
-    ) -> Result<Stop> {
-        let prompts: Vec<&[u32]> = prompts.iter().map(AsRef::as_ref).collect();
-        let (given, sequences) = (prompts.len(), self.step.tokens());
-        ensure!(given == sequences, Error::Request(format!("{given} prompts were given for {sequences} sequences")));
-        for (sequence, prompt) in prompts.iter().enumerate() {
-            ensure!(!prompt.is_empty(), Error::Request("the prompt is empty".into()));
-            self.admit(sequence, prompt)?;
-        }
-        // The last token of a prompt goes through the first step, which draws its successor.
-        let held_back = usize::from(limit > 0);
-        self.make_room(|sequence| prompts[sequence].len())?;
-        for (sequence, prompt) in prompts.iter().enumerate() {
-            self.feed(sequence, &prompt[..prompt.len() - held_back])?;
-        }
-        let lengths = self.cache.sequences.iter().map(|sequence| sequence.len);
-        let steps = limit.min(self.cache.context - lengths.clone().fold(0, usize::max));
-        self.step.set_input(&self.stream, prompts.iter().map(|prompt| prompt[prompt.len() - 1]).zip(lengths))?;
-
-        let (ahead, mut launched) = (usize::from(self.drawn[0].is_asynchronous()), 0);
-        for step in 0..steps {
-            while launched < steps.min(step + 1 + ahead) {
-                self.launch_step(launched % 2)?;
-                launched += 1;
-            }
-            let tokens = self.drawn[step % 2].collect()?;
-            ensure!(!tokens.contains(&u32::MAX), Error::NotFinite);
-            if accept(tokens).is_break() {
-                self.cache.sequences.iter_mut().for_each(|sequence| sequence.len -= launched - (step + 1));
-                return Ok(Stop::Asked);
-            }
-        }
-        Ok(if steps == limit { Stop::Limit } else { Stop::ContextFull })
-    }
-
-    fn launch_step(&mut self, turn: usize) -> Result<()> {
-        self.make_room(|_| 1)?;
-        self.step.launch(&self.stream, self.model, &mut self.cache, |row| row)?;
-        self.cache.sequences.iter_mut().for_each(|sequence| sequence.len += 1);
-        Ok(self.drawn[turn].request(&self.stream, self.step.ids.view())?)
-    }
-
-    /// Runs one decode step on the given token of each sequence, and returns each sequence's logits in turn.
-    pub fn step(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
-        self.generate(&tokens.chunks(1).collect::<Vec<_>>(), 1, |_| ControlFlow::Continue(()))?;
-        Ok(self.stream.to_vec(self.step.logits.view())?)
-    }
-
-    /// Appends tokens to a sequence. It may return before the device has finished.
-    pub fn feed(&mut self, sequence: usize, tokens: &[u32]) -> Result<()> {
-        self.prepare(sequence, tokens)?;
-        let Self { prompt, stream, model, cache, .. } = self;
-        tokens.chunks(prompt.tokens()).try_for_each(|chunk| launch_chunk(prompt, stream, model, cache, sequence, chunk))
-    }
-
-    /// Appends tokens to a sequence, and shows `visit` the logits after each, with the token's index in `tokens`.
-    pub fn score(&mut self, sequence: usize, tokens: &[u32], mut visit: impl FnMut(usize, &[f32])) -> Result<()> {
-        self.prepare(sequence, tokens)?;
-        let Self { scoring, stream, model, cache, .. } = self;
-        let (width, vocabulary) = (self.prompt.tokens(), model.config.vocabulary);
-        let pass = match scoring {
-            Some(pass) => pass,
-            None => scoring.insert(Pass::new(model, cache, Plans::new(model, width, Ending::Logits)?)?),
-        };
-        let mut logits = vec![0.0; width * vocabulary];
-        for (first, chunk) in (0..).step_by(width).zip(tokens.chunks(width)) {
-            launch_chunk(pass, stream, model, cache, sequence, chunk)?;
-            stream.read(pass.logits.view(), &mut logits)?;
-            (first..first + chunk.len()).zip(logits.chunks(vocabulary)).for_each(|(index, row)| visit(index, row));
-        }
+    /// Has a sequence's next step take `token`, in place of any that was drawn.
+    pub fn resume(&mut self, sequence: SequenceId, token: u32) -> Result<()> {
+        let index = self.admit(sequence, &[token])?;
+        self.pause(index).next = Some(token);
         Ok(())
     }
 
-    /// Allocates pages for `tokens` more tokens in every sequence, and captures the graphs, so that neither happens
-    /// while they are generated.
+    /// Forgets all but the first `len` tokens of a sequence, frees their pages, and pauses it.
+    pub fn truncate(&mut self, sequence: SequenceId, len: usize) -> Result<()> {
+        let index = self.index(sequence)?;
+        self.pause(index);
+        let sequence = &mut self.sequences[index];
+        sequence.len = sequence.len.min(len);
+        self.runner.truncate(&mut sequence.pages, sequence.len);
+        Ok(())
+    }
+
+    /// The tokens that a sequence has in the cache. The last one drawn is not among them.
+    pub fn cached_tokens(&self, sequence: SequenceId) -> Result<usize> {
+        Ok(self.sequences[self.index(sequence)?].len)
+    }
+
+    /// Allocates pages for as many sequences of `tokens` as the session can hold, so that the cache need not move.
     pub fn reserve(&mut self, tokens: usize) -> Result<()> {
-        (0..self.step.tokens()).try_for_each(|sequence| self.require_room(sequence, tokens))?;
-        self.make_room(|_| tokens)?;
-        for pass in [&mut self.step, &mut self.prompt] {
-            pass.capture(&self.stream, self.model, &mut self.cache)?;
-        }
-        Ok(())
+        self.require_room(tokens)?;
+        // A step that runs ahead takes one more token.
+        self.runner.reserve(self.sizes.sequences * self.sizes.context.min(tokens + 1).div_ceil(PAGE_TOKENS))
     }
 
-    /// Forgets all but the first `len` tokens of every sequence. Their pages are kept.
-    pub fn truncate(&mut self, len: usize) {
-        self.cache.sequences.iter_mut().for_each(|sequence| sequence.len = sequence.len.min(len));
+    /// Compiles, allocates and captures now what [`Session::add`] of this prompt, and the step after it, will need.
+    pub fn prepare(&mut self, prompt: &[u32]) -> Result<()> {
+        self.require_room(prompt.len())?;
+        let held: usize = self.sequences.iter().map(|sequence| sequence.pages.len()).sum();
+        self.runner.reserve(held + prompt.len().div_ceil(PAGE_TOKENS))?;
+        let (finish, step) = (self.sizes.finish(prompt.len()), self.sizes.step(1, prompt.len() + 1));
+        self.capture(Job::Fill, 0, prompt, [finish, step])
     }
 
     /// Waits for the device.
     pub fn synchronize(&self) -> Result<()> {
-        Ok(self.stream.synchronize()?)
+        Ok(self.runner.stream.synchronize()?)
     }
 
-    /// The tokens that each sequence has in the cache.
-    pub fn lengths(&self) -> impl Iterator<Item = usize> {
-        self.cache.sequences.iter().map(|sequence| sequence.len)
+    /// The device memory in use. The cache and the scratch grow to what is needed, and do not shrink.
+    pub fn memory(&self) -> MemoryUse {
+        let Self { runner, .. } = self;
+        MemoryUse { weights: runner.model.bytes(), cache: runner.cache_bytes(), scratch: runner.scratch_bytes() }
     }
 
-    /// The device memory that the cache takes now.
-    pub fn cache_bytes(&self) -> usize {
-        self.cache.bytes()
+    /// The most tokens of a prompt that one pass takes.
+    pub fn chunk_tokens(&self) -> usize {
+        self.sizes.chunk_tokens
     }
 
-    /// The kernel launches of a decode step.
-    pub fn launches_per_step(&mut self) -> Result<usize> {
-        Ok(self.step.capture(&self.stream, self.model, &mut self.cache)?.launches())
-    }
-
-    /// The most kernel launches that a layer takes in a decode step.
-    pub fn launches_per_layer(&self) -> usize {
-        self.step.plans.launches_per_layer()
-    }
-
-    fn prepare(&mut self, sequence: usize, tokens: &[u32]) -> Result<()> {
-        self.admit(sequence, tokens)?;
-        self.make_room(|each| if each == sequence { tokens.len() } else { 0 })
-    }
-
-    fn admit(&self, sequence: usize, tokens: &[u32]) -> Result<()> {
-        let vocabulary = self.model.config.vocabulary;
-        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
-            return Err(Error::Request(format!("token {id} is outside the model's vocabulary of {vocabulary}")));
+    /// Enqueues admitted tokens chunk by chunk, and calls `after_chunk` with the length of each. `then` is a pass that
+    /// will go on with the last chunk.
+    fn append(
+        &mut self,
+        index: usize,
+        tokens: &[u32],
+        job: Job,
+        then: Option<Pass>,
+        mut after_chunk: impl FnMut(&Runner<'a>, usize) -> Result<()>,
+    ) -> Result<()> {
+        let cached = self.sequences[index].len;
+        self.runner.extend(&mut self.sequences[index].pages, cached + tokens.len())?;
+        self.capture(job, cached, tokens, then)?;
+        self.pause(index);
+        for (chunk, first, pass) in self.sizes.chunks(job, cached, tokens) {
+            self.runner.launch_chunk(pass, chunk, first, &self.sequences[index].pages)?;
+            after_chunk(&self.runner, chunk.len())?;
         }
-        self.require_room(sequence, tokens.len())
-    }
-
-    fn require_room(&self, sequence: usize, tokens: usize) -> Result<()> {
-        let Some(Sequence { len, .. }) = self.cache.sequences.get(sequence) else {
-            return Err(Error::Request(format!("there is no sequence {sequence} among {}", self.step.tokens())));
-        };
-        let (needed, context) = (len.saturating_add(tokens), self.cache.context);
-        ensure!(needed <= context, Error::ContextFull { needed, context });
+        self.sequences[index].len += tokens.len();
         Ok(())
     }
 
-    fn make_room(&mut self, extra_tokens: impl Fn(usize) -> usize) -> Result<()> {
-        let passes = [&mut self.step, &mut self.prompt].into_iter().chain(&mut self.scoring);
-        self.cache.make_room(&self.stream, extra_tokens, || passes.for_each(|pass| pass.graph = None))
+    fn capture(&mut self, job: Job, cached: usize, tokens: &[u32], then: impl IntoIterator<Item = Pass>) -> Result<()> {
+        let mut passes: Vec<Pass> = self.sizes.chunks(job, cached, tokens).map(|(.., pass)| pass).chain(then).collect();
+        passes.dedup();
+        self.runner.capture(&passes)
+    }
+
+    /// Takes a sequence out of the steps, and out of any that is running ahead.
+    pub(super) fn pause(&mut self, index: usize) -> &mut Sequence {
+        self.steps.interrupt();
+        let sequence = &mut self.sequences[index];
+        (sequence.next, sequence.row) = (None, None);
+        sequence
+    }
+
+    /// Finds a sequence that can take these tokens.
+    pub(super) fn admit(&self, sequence: SequenceId, tokens: &[u32]) -> Result<usize> {
+        let (index, vocabulary) = (self.index(sequence)?, self.runner.model.config.vocabulary);
+        if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
+            return Err(Error::Request(format!("token {id} is outside the model's vocabulary of {vocabulary}")));
+        }
+        self.require_room(self.sequences[index].len + tokens.len())?;
+        Ok(index)
+    }
+
+    fn index(&self, sequence: SequenceId) -> Result<usize> {
+        let found = self.sequences.binary_search_by_key(&sequence, |each| each.id);
+        found.map_err(|_| Error::Request(format!("{sequence} is not in this session")))
+    }
+
+    fn require_room(&self, needed: usize) -> Result<()> {
+        ensure!(needed <= self.sizes.context, Error::ContextFull { needed, context: self.sizes.context });
+        Ok(())
     }
 }
 
-impl Drop for Session<'_> {
-    fn drop(&mut self) {
-        // A step that ran ahead still writes to this session's memory. Nobody is left to hear of a failure.
-        let _ = self.stream.synchronize();
+impl fmt::Display for SequenceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "sequence {}", self.0)
     }
 }
 
-/// Enqueues a pass over consecutive tokens of one sequence, which already has their pages.
-fn launch_chunk(
-    pass: &mut Pass,
-    stream: &Stream,
-    model: &Model,
-    cache: &mut Cache,
-    sequence: usize,
-    tokens: &[u32],
-) -> Result<()> {
-    pass.set_input(stream, tokens.iter().copied().zip(cache.sequences[sequence].len..))?;
-    pass.launch(stream, model, cache, |_| sequence)?;
-    cache.sequences[sequence].len += tokens.len();
-    Ok(())
+/// The token that sampling gave, unless it had no logit to draw from.
+pub(super) fn drawn(id: u32) -> Result<u32> {
+    ensure!(id != u32::MAX, Error::NotFinite);
+    Ok(id)
 }

@@ -196,6 +196,13 @@ impl Tiny {
         let folder = tempfile::tempdir().unwrap();
         load(device, &self.gguf().save(&folder.path().join("tiny.gguf")))
     }
+
+    /// The same weights as F32, which multiply float activations.
+    pub fn load_dequantized(&self, device: &Device) -> Model {
+        let folder = tempfile::tempdir().unwrap();
+        let checkpoint = Checkpoint::open(&self.gguf().save(&folder.path().join("tiny.gguf"))).unwrap();
+        Model::load_dequantized(device, &checkpoint, None, &mut |_| {}).unwrap()
+    }
 }
 
 fn transformers_name(gguf_name: &str) -> String {

@@ -100,9 +100,19 @@ fn attend(heads: Heads, queries: &Rows, keys: &Rows, values: &Rows) -> Rows {
 pub fn engine_logits(model: &Model, tokens: &[u32]) -> Vec<f32> {
     let (mut session, mut logits) = (Session::new(model, &Options::default()).unwrap(), Vec::new());
     let (prompt, rest) = tokens.split_at(tokens.len() / 2);
-    session.score(0, prompt, |_, row| logits.extend(row)).unwrap();
-    logits.extend(rest.iter().flat_map(|&id| session.step(&[id]).unwrap()));
+    let sequence = session.open(0).unwrap();
+    session.score(sequence, prompt, |_, row| logits.extend(row)).unwrap();
+    logits.extend(rest.iter().flat_map(|&id| session.score_step(&[(sequence, id)]).unwrap()));
     logits
+}
+
+/// Asserts that predictions are within a mean KL divergence of 0.005 of those with float activations.
+#[track_caller]
+pub fn assert_near_floats(floats: &[f32], actual: &[f32]) {
+    assert_eq!(floats.len(), actual.len());
+    let mut agreement = Agreement::default();
+    floats.chunks(vocabulary::SIZE).zip(actual.chunks(vocabulary::SIZE)).for_each(|(a, b)| agreement.add(a, b));
+    assert!(agreement.mean_kl() <= 0.005, "the KL divergence is {}", agreement.mean_kl());
 }
 
 /// Asserts that the logits as a whole are within `tolerance`, and that no token's are far outside it.

@@ -1,63 +1,37 @@
-//! Sessions: chunks, batches, sampling and limits.
+//! Sessions: generating, sampling and limits.
 
 use std::ops::ControlFlow;
 
-use flashweld::{PAGE_TOKENS, Sampling, WeightType};
+use flashweld::{PAGE_TOKENS, Sampling, Switch, WeightType};
 use flashweld_llm::{Model, Options, Session, Stop};
 
-use crate::common::{reference::*, *};
+use crate::common::*;
 
 fn generate(session: &mut Session<'_>, prompt: &[u32], limit: usize) -> (Vec<u32>, Stop) {
     let mut drawn = Vec::new();
-    let stop = session.generate(&[prompt], limit, |tokens| {
-        drawn.extend(tokens);
+    let stops = session.generate(&[prompt], limit, |_, id| {
+        drawn.push(id);
         ControlFlow::Continue(())
     });
-    (drawn, stop.unwrap())
+    (drawn, stops.unwrap()[0])
 }
 
 fn session(model: &Model, options: Options) -> Session<'_> {
     Session::new(model, &options).unwrap()
 }
 
+/// The tokens of the next steps of a session with one sequence.
+fn steps(session: &mut Session<'_>, count: usize) -> Vec<u32> {
+    let mut draws = Vec::new();
+    (0..count).map(|_| session.step(&mut draws).and_then(|()| draws.remove(0).token).unwrap()).collect()
+}
+
 #[test]
 fn a_layer_is_five_launches() {
     let model = Tiny::new(QWEN2, |_| WeightType::Q4_0).load(&cpu());
     let mut session = session(&model, Options::default());
-    assert_eq!(session.launches_per_layer(), 5);
+    assert_eq!(session.launches_per_layer().unwrap(), 5);
     assert_eq!(session.launches_per_step().unwrap(), 5 * QWEN2.layers + 3);
-}
-
-#[test]
-fn a_prompt_in_chunks_of_any_size_is_the_same_as_token_by_token() {
-    let (model, tokens) = (Tiny::floats(QWEN2).load(&cpu()), random_tokens(1, 150));
-    let mut stepwise = session(&model, Options::default());
-    let expected = tokens.iter().map(|&id| stepwise.step(&[id]).unwrap()).reduce(|_, later| later).unwrap();
-    for chunk_tokens in [1, 3, 16, 200] {
-        let mut chunked = session(&model, Options { chunk_tokens, ..Options::default() });
-        chunked.feed(0, &tokens[..37]).unwrap();
-        chunked.feed(0, &tokens[37..149]).unwrap();
-        assert_close(&expected, &chunked.step(&tokens[149..]).unwrap(), FLOAT_TOLERANCE / 10.0);
-    }
-}
-
-#[test]
-fn a_sequence_in_a_batch_is_the_same_as_alone() {
-    let model = Tiny::floats(LLAMA).load(&cpu());
-    let prompts = [1, 70, 20, 63, 130].map(|len| random_tokens(len as u64, len));
-    let mut together = vec![Vec::new(); prompts.len()];
-    let mut batch = session(&model, Options { sequences: prompts.len(), ..Options::default() });
-    let collect = |tokens: &[u32]| {
-        together.iter_mut().zip(tokens).for_each(|(sequence, &id)| sequence.push(id));
-        ControlFlow::Continue(())
-    };
-    batch.generate(&prompts, 70, collect).unwrap();
-    let logits = batch.step(&[9; 5]).unwrap();
-    for ((prompt, drawn), logits) in prompts.iter().zip(together).zip(logits.chunks(vocabulary::SIZE)) {
-        let mut alone = session(&model, Options::default());
-        assert_eq!(generate(&mut alone, prompt, 70).0, drawn);
-        assert_close(&alone.step(&[9]).unwrap(), logits, FLOAT_TOLERANCE / 10.0);
-    }
 }
 
 #[test]
@@ -72,15 +46,27 @@ fn greedy_generation_feeds_each_token_to_the_next_step() {
 }
 
 #[test]
-fn generation_goes_on_from_where_it_was_stopped() {
+fn a_sequence_goes_on_after_a_pause_and_from_an_earlier_token() {
     let model = Tiny::floats(LLAMA).load(&cpu());
-    let whole = generate(&mut session(&model, Options::default()), &[5, 6], 10).0;
-    let mut interrupted = session(&model, Options::default());
-    assert_eq!(interrupted.generate(&[[5, 6]], 10, |_| ControlFlow::Break(())).unwrap(), Stop::Asked);
-    assert_eq!(interrupted.lengths().collect::<Vec<_>>(), [2]);
-    assert_eq!(generate(&mut interrupted, &whole[..1], 9).0, whole[1..]);
-    interrupted.truncate(1);
-    assert_eq!(generate(&mut interrupted, &[6], 10).0, whole);
+    let options = Options { sampling: Sampling { temperature: 1.0, ..Sampling::GREEDY }, ..Options::default() };
+    let whole = generate(&mut session(&model, options), &[5, 6], 10).0;
+    for run_ahead in [Switch::Off, Switch::On] {
+        let mut session = session(&model, Options { run_ahead, ..options });
+        let (sequence, first) = session.add(&[5, 6], 0).unwrap();
+        assert_eq!([vec![first], steps(&mut session, 3)].concat(), whole[..4]);
+        assert_eq!(session.cached_tokens(sequence).unwrap(), 5);
+
+        session.feed(sequence, &whole[3..5]).unwrap();
+        let mut draws = Vec::new();
+        session.step(&mut draws).unwrap();
+        assert!(draws.is_empty());
+        assert_eq!(session.prompt(sequence, &whole[5..7]).unwrap(), whole[7]);
+        assert_eq!(steps(&mut session, 2), whole[8..]);
+
+        session.truncate(sequence, 1).unwrap();
+        session.resume(sequence, 6).unwrap();
+        assert_eq!(steps(&mut session, 10), whole);
+    }
 }
 
 #[test]
@@ -97,27 +83,41 @@ fn a_seed_fixes_the_draws() {
 fn the_cache_grows_with_use_and_stops_at_the_context() {
     let model = Tiny::floats(LLAMA).load(&cpu());
     let page_bytes = LLAMA.layers * LLAMA.heads.page_elements() * 4;
-    let mut session = session(&model, Options { context: Some(300), ..Options::default() });
-    assert_eq!(session.cache_bytes(), page_bytes);
-    generate(&mut session, &[1], PAGE_TOKENS + 1);
-    assert_eq!(session.cache_bytes(), 2 * page_bytes);
+    for run_ahead in [Switch::Off, Switch::On] {
+        let mut session = session(&model, Options { context: Some(300), run_ahead, ..Options::default() });
+        assert_eq!(session.memory().cache, page_bytes);
+        generate(&mut session, &[1], PAGE_TOKENS + 1);
+        assert_eq!(session.memory().cache, 2 * page_bytes);
 
-    let (drawn, stop) = generate(&mut session, &[1], usize::MAX);
-    assert_eq!((drawn.len(), stop), (300 - 65, Stop::ContextFull));
-    assert_eq!(session.cache_bytes(), 5 * page_bytes);
-    assert_refused(session.feed(0, &[1]), "301 tokens do not fit in a context of 300");
+        for len in [1, 299, 300] {
+            let (drawn, stop) = generate(&mut session, &vec![1; len], usize::MAX);
+            assert_eq!((drawn.len(), stop), (301 - len, Stop::ContextFull));
+        }
+        assert_eq!(session.memory().cache, 5 * page_bytes);
+        assert_refused(session.add(&[1; 301], 0), "301 tokens do not fit in a context of 300");
+    }
 }
 
 #[test]
 fn meaningless_requests_are_refused() {
     let model = Tiny::floats(LLAMA).load(&cpu());
+    let foreign = session(&model, Options::default()).open(0).unwrap();
     let mut session = session(&model, Options::default());
-    assert_refused(session.generate(&[[]], 1, |_| ControlFlow::Continue(())), "empty");
-    assert_refused(session.step(&[1, 2]), "2 prompts were given for 1");
-    assert_refused(session.step(&[9999]), "token 9999");
-    assert_refused(session.feed(1, &[1]), "no sequence 1");
+    assert_refused(session.generate(&[[]], 1, |_, _| ControlFlow::Continue(())), "empty");
+    assert_refused(session.add(&[9999], 0), "token 9999");
+
+    let sequence = session.open(0).unwrap();
+    assert_refused(session.add(&[1], 0), "already holds all the sequences");
+    assert_refused(session.generate(&[[1]], 1, |_, _| ControlFlow::Continue(())), "no sequences");
+    assert_refused(session.score_step(&[(sequence, 1), (sequence, 2)]), "given twice");
+    assert_refused(session.score_step(&[]), "at least one token");
+    assert_refused(session.feed(foreign, &[1]), "not in this session");
+    session.remove(sequence).unwrap();
+    assert_refused(session.resume(sequence, 1), "not in this session");
+
     assert_refused(Session::new(&model, &Options { context: Some(usize::MAX), ..Options::default() }), "context");
     assert_refused(Session::new(&model, &Options { sequences: 0, ..Options::default() }), "sequences");
+    assert_refused(Session::new(&model, &Options { chunk_tokens: Some(0), ..Options::default() }), "chunk");
 }
 
 #[test]
@@ -125,16 +125,16 @@ fn logits_that_are_not_numbers_are_an_error() {
     let mut tiny = Tiny::floats(LLAMA);
     let damaged = Tensor::new(WeightType::F32, &[LLAMA.hidden], &[f32::NAN; LLAMA.hidden]);
     tiny.tensors.insert("output_norm.weight".into(), damaged);
-    assert_refused(session(&tiny.load(&cpu()), Options::default()).step(&[1]), "not numbers");
+    assert_refused(session(&tiny.load(&cpu()), Options::default()).add(&[1], 0), "not numbers");
 }
 
 #[test]
 fn the_first_token_after_a_long_prompt_does_not_double_the_cache() {
     let model = Tiny::floats(LLAMA).load(&cpu());
     let mut session = Session::new(&model, &Options { context: Some(1 << 16), ..Options::default() }).unwrap();
-    let page_bytes = session.cache_bytes();
-    session.feed(0, &random_tokens(0, 64 * flashweld::PAGE_TOKENS)).unwrap();
-    assert_eq!(session.cache_bytes(), 64 * page_bytes);
-    session.step(&[1]).unwrap();
-    assert_eq!(session.cache_bytes(), 80 * page_bytes);
+    let page_bytes = session.memory().cache;
+    session.add(&random_tokens(0, 64 * PAGE_TOKENS), 0).unwrap();
+    assert_eq!(session.memory().cache, 64 * page_bytes);
+    steps(&mut session, 1);
+    assert_eq!(session.memory().cache, 80 * page_bytes);
 }

@@ -1,5 +1,7 @@
 //! The engine, on tiny models that the tests generate.
 
+mod batches;
+mod chunks;
 #[path = "../common/mod.rs"]
 mod common;
 mod files;

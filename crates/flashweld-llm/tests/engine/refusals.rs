@@ -67,10 +67,10 @@ fn what_is_not_a_whole_gguf_file_says_what_it_is() {
 fn a_damaged_header_is_refused_or_runs_and_never_panics() {
     let (file, device) = (Tiny::new(QWEN2, |_| WeightType::Q4_0).gguf(), cpu());
     let (good, header, path) = (file.bytes(), file.header().len(), NamedTempFile::new().unwrap());
-    let run = || -> Result<Vec<f32>> {
+    let run = || -> Result<_> {
         let model = Model::load(&device, &Checkpoint::open(path.path())?, None, &mut |_| {})?;
         let prompt = Tokenizer::open(path.path())?.encode_text("the")?;
-        Session::new(&model, &Options::default())?.step(&prompt[..1])
+        Session::new(&model, &Options::default())?.add(&prompt[..1], 0)
     };
     let (mut random, mut refused) = (Xoshiro256PlusPlus::seed_from_u64(0), 0);
     for _ in 0..600 {
