@@ -3,7 +3,7 @@
 use std::{
     io::{self, Write, stdout},
     num::NonZeroUsize,
-    path::PathBuf,
+    path::{Path, PathBuf},
 };
 
 use anstream::eprintln;
@@ -38,9 +38,12 @@ pub struct Args {
     /// Use only the first N layers
     #[arg(long, value_name = "N")]
     layers: Option<usize>,
-    /// Take the tokens from the start of this text [default: fixed ids, which need no tokenizer]
+    /// Compare with float activations on the start of this text [default: tokens that the model draws]
     #[arg(long, value_name = "FILE", conflicts_with = "synthetic")]
     text: Option<PathBuf>,
+    /// Compare with float activations on fixed ids that make no sense, where rounding matters more
+    #[arg(long, conflicts_with = "text")]
+    fixed_ids: bool,
     /// The lengths of prompt chunks to try
     #[arg(long, value_delimiter = ',', default_value = "1,7,64,512", value_name = "N,…")]
     chunk_tokens: Vec<usize>,
@@ -77,7 +80,8 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
     for options in chunks.chain(args.sequences.iter().map(|&sequences| Options { sequences, ..Options::default() })) {
         options.validate(config)?;
     }
-    let tokens = choose_tokens(args, config)?;
+    let text = args.text.as_ref().map(|path| read_tokens(&args.source, path)).transpose()?;
+    let fixed_ids = fixed_tokens(config, 0, TOKENS);
     let mut verdicts = Verdicts { failures: 0, written: Ok(()) };
 
     // The CPU is compared with its own plain kernels.
@@ -85,13 +89,18 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
         if device.info().kind == DeviceKind::Cpu { InstructionSet::Plain } else { InstructionSet::best() };
     let reference = Device::cpu_with(instructions, threads)?;
     eprintln!("reference: {reference}");
-    let compared = |model: &Model| routes::alone(model, &tokens[..COMPARED_TOKENS], None, PROMPT_TOKENS);
+    let compared = |model: &Model| routes::alone(model, &fixed_ids[..COMPARED_TOKENS], None, PROMPT_TOKENS);
     let expected = compared(&args.loading.load(&reference, &checkpoint)?)?;
     let model = args.loading.load(device, &checkpoint)?;
     against_the_cpu(&mut verdicts, config, &expected, &compared(&model)?);
     count_launches(&mut verdicts, device, &model)?;
 
     let floats = args.loading.load_dequantized(&Device::cpu(threads)?, &checkpoint)?;
+    let tokens = match text {
+        Some(tokens) => tokens,
+        None if args.fixed_ids => fixed_ids.clone(),
+        None => routes::own_text(&floats)?,
+    };
     let expected = routes::alone(&floats, &tokens, None, TOKENS)?;
     drop(floats);
     for &chunk_tokens in &args.chunk_tokens {
@@ -103,16 +112,15 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
     }
 
     let replays = args.replays.get();
-    let same = routes::identical_replays(&model, &tokens[..COMPARED_TOKENS], replays)?;
+    let same = routes::identical_replays(&model, &fixed_ids[..COMPARED_TOKENS], replays)?;
     verdicts.add(same == replays, format!("replays: {same} of {replays} gave the same bits"));
 
     ensure!(verdicts.failures == 0, "{} of the model's checks failed", verdicts.failures);
     Ok(verdicts.written?)
 }
 
-fn choose_tokens(args: &Args, config: &Config) -> Result<Vec<u32>> {
-    let Some(path) = &args.text else { return Ok(fixed_tokens(config, 0, TOKENS)) };
-    let mut tokens = args.source.tokenizer()?.encode_text(&read_text(path)?)?;
+fn read_tokens(source: &Source, path: &Path) -> Result<Vec<u32>> {
+    let mut tokens = source.tokenizer()?.encode_text(&read_text(path)?)?;
     ensure!(tokens.len() >= TOKENS, "{} has {} tokens, and the checks need {TOKENS}", path.display(), tokens.len());
     tokens.truncate(TOKENS);
     Ok(tokens)

@@ -13,12 +13,26 @@ pub const TOKENS: usize = 600;
 const PROMPTS: [usize; 6] = [1, 3, 9, 37, 130, 290];
 /// Enough for the cache to grow while steps are in flight.
 const DRAWS: usize = PAGE_TOKENS + 6;
+/// A greedy model soon repeats itself, which would hide a step that is lost.
+const UNFILTERED: Sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
 
 /// Logits, each with the index of the token that it follows.
 pub type Predictions = Vec<(usize, Vec<f32>)>;
 
 fn start(model: &Model, options: Options) -> Result<Session<'_>> {
     Session::new(model, &Options { context: Some(model.config().default_context().max(TOKENS)), ..options })
+}
+
+/// Tokens that the model draws itself. They are like the text that it meets in use, and need no tokenizer.
+pub fn own_text(model: &Model) -> Result<Vec<u32>> {
+    let prompt = fixed_tokens(model.config(), 0, 1);
+    let (mut session, mut tokens) =
+        (start(model, Options { sampling: UNFILTERED, ..Options::default() })?, prompt.clone());
+    session.generate(&[prompt], TOKENS - 1, |_, id| {
+        tokens.push(id);
+        ControlFlow::Continue(())
+    })?;
+    Ok(tokens)
 }
 
 /// Takes the tokens before `steps_from` in chunks, and the rest in decode steps.
@@ -66,9 +80,7 @@ pub fn in_batch(model: &Model, tokens: &[u32], sequences: usize, variant: usize)
 /// The answers to more prompts than a session holds: drawn together with steps overlapping, and then each on its own,
 /// one step at a time.
 pub fn answers(model: &Model, sequences: usize) -> Result<[Vec<Vec<u32>>; 2]> {
-    // A greedy model with random weights soon repeats one token, which would hide a step that is lost.
-    let options =
-        Options { sequences, sampling: Sampling { temperature: 1.0, ..Sampling::GREEDY }, ..Options::default() };
+    let options = Options { sequences, sampling: UNFILTERED, ..Options::default() };
     let prompts =
         Vec::from_iter((0..2 * sequences).map(|index| fixed_tokens(model.config(), index, 1 + index * 11 % 50)));
     let length = |index: usize| DRAWS - index * 13 % PAGE_TOKENS;
