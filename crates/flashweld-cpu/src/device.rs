@@ -9,7 +9,7 @@ use std::{
 use flashweld_core::{
     Error, Result,
     backend::{Backend, Call, DeviceInfo, DeviceKind, Kernel, Memory, Queue},
-    op::{Op, Rounding},
+    op::{MatmulKernel, Op, Projection, Rounding},
     operand::Span,
 };
 
@@ -90,6 +90,10 @@ impl Backend for Cpu {
     }
 
     fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>> {
+        if let Op::Project(Projection { kernel: MatmulKernel::Tiled(_), .. }) = op {
+            let reason = "the tiled kernel needs a GPU's matrix instructions: on the CPU use `Auto`".into();
+            return Err(Error::Descriptor { op: op.name(), reason });
+        }
         Ok(Arc::new(CpuKernel {
             routine: self.planner.plan(op, self.queue.threads),
             device_name: self.info.name.clone(),

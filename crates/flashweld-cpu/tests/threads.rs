@@ -6,15 +6,13 @@ use flashweld_core::{
     Matrix, MatrixShape, RowOrder, WeightType,
     attention::{Algorithm, Attention, Dtype, Switch, Window},
     backend::{Backend, Call},
-    op::{Activation, Epilogue, Heads, InputForm, MatmulKernel, Op, Projection},
+    op::{Activation, Epilogue, Heads, InputForm, MatmulKernel, Op, Projection, Tiling},
     operand::{Operands, Role, Span},
     pack,
     sampling::mix,
 };
 use flashweld_cpu::{InstructionSet, MAX_THREADS, open};
 use half::{bf16, f16};
-
-const TOKENS: usize = 7;
 
 fn device(instructions: InstructionSet, threads: usize) -> Arc<dyn Backend> {
     open(instructions, NonZeroUsize::new(threads)).unwrap()
@@ -91,9 +89,9 @@ fn attention(device: &dyn Backend, tokens: &[u32]) -> Call {
 
 #[test]
 fn bits_depend_on_neither_threads_nor_other_tokens() {
-    let tokens = Vec::from_iter(0..TOKENS as u32);
     for instructions in InstructionSet::available() {
-        for op in [gate_up, attention] {
+        for (op, count) in [(gate_up as fn(&dyn Backend, &[u32]) -> Call, 140), (attention, 7)] {
+            let tokens = Vec::from_iter(0..count);
             let alone = device(instructions, 1);
             let expected: Vec<f32> = tokens.iter().flat_map(|&token| run(&*alone, &[op(&*alone, &[token])])).collect();
             for threads in [1, 2, 5] {
@@ -102,6 +100,31 @@ fn bits_depend_on_neither_threads_nor_other_tokens() {
             }
         }
     }
+}
+
+#[test]
+fn every_type_gives_the_bits_of_one_token_to_many() {
+    let tokens = Vec::from_iter(0..8);
+    for instructions in InstructionSet::available() {
+        let device = device(instructions, 2);
+        for weight_type in WeightType::ALL {
+            let bits = |tokens: &[u32]| run(&*device, &[projection(&*device, &[weight_type], Epilogue::Store, tokens)]);
+            let expected: Vec<f32> = tokens.chunks(1).flat_map(bits).collect();
+            for count in 2..=tokens.len() {
+                assert!(expected.starts_with(&bits(&tokens[..count])), "{instructions}, {weight_type}, {count} tokens");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_tiling_is_refused() {
+    let kernel = MatmulKernel::Tiled(Tiling { rows: 128, tokens: 64, sharers: 1 });
+    let matrices = vec![MatrixShape::new(WeightType::Q4_0, 128, 256)];
+    let op =
+        Op::Project(Projection { tokens: 64, matrices, input: InputForm::Float, epilogue: Epilogue::Store, kernel });
+    let error = device(InstructionSet::best(), 1).plan(&op).err().unwrap();
+    assert!(error.to_string().starts_with("matmul: the tiled kernel needs a GPU"), "{error}");
 }
 
 /// The shapes have several tiles, split keys, and few rows whose KV heads share a tile.

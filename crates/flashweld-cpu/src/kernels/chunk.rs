@@ -117,26 +117,27 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
     /// The four quads of one half of a group, as unsigned codes of [`Self::BITS`], a code to a byte.
     #[inline(always)]
     pub fn codes(&self, group: usize, half: usize) -> [S::Ints; 4] {
-        let (simd, bits, low) = (self.simd, Self::LAYOUT.code_planes(), Self::LAYOUT.low_bits());
-        let mut codes = [simd.splat_int(0); 4];
-        for (index, code) in codes.iter_mut().enumerate() {
-            let quad = 4 * half + index;
-            let plane = self.code_plane(quad % low, group);
-            if bits == 8 {
-                *code = simd.xor(plane, self.each_byte(0x80));
-                continue;
-            }
-            *code = simd.and(simd.shift_right(plane, quad / low * low), self.each_byte((1 << low) - 1));
-            if bits > low {
-                let (plane, at) = self.high_bits(group, quad);
-                let moved = if at < low { simd.shift_left(plane, low - at) } else { simd.shift_right(plane, at - low) };
-                *code = simd.or(*code, simd.and(moved, self.each_byte((1 << bits) - (1 << low))));
-            }
-            if let Some(table) = const { unsigned_table(Self::LAYOUT, Self::BITS) } {
-                *code = simd.look_up(table, *code);
-            }
+        let first = 4 * half;
+        [self.quad(group, first), self.quad(group, first + 1), self.quad(group, first + 2), self.quad(group, first + 3)]
+    }
+
+    #[inline(always)]
+    fn quad(&self, group: usize, quad: usize) -> S::Ints {
+        let (simd, (bits, low)) = (self.simd, const { (Self::LAYOUT.code_planes(), Self::LAYOUT.low_bits()) });
+        let plane = self.code_plane(quad % low, group);
+        if bits == 8 {
+            return simd.xor(plane, self.each_byte(0x80));
         }
-        codes
+        let mut codes = simd.and(simd.shift_right(plane, quad / low * low), self.each_byte((1 << low) - 1));
+        if bits > low {
+            let (plane, at) = self.high_bits(group, quad);
+            let moved = if at < low { simd.shift_left(plane, low - at) } else { simd.shift_right(plane, at - low) };
+            codes = simd.or(codes, simd.and(moved, self.each_byte((1 << bits) - (1 << low))));
+        }
+        match const { unsigned_table(Self::LAYOUT, Self::BITS) } {
+            Some(table) => simd.look_up(table, codes),
+            None => codes,
+        }
     }
 
     /// Bytes that hold a quad's bits above the low ones side by side, and the place of the first.

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     pool::Pool,
-    simd::{Simd, padded},
+    simd::{Simd, padded, prefetch},
 };
 
 const TILE_PAIRS: usize = TILE_ROWS / 2;
@@ -28,22 +28,29 @@ pub(super) struct Products {
     epilogue: Epilogue,
     /// Those of each matrix, and then zeros.
     rows: [usize; 3],
+    /// The rows of an item, a whole number of tiles.
+    item_rows: usize,
 }
 
 impl Products {
     pub fn new(epilogue: Epilogue, rows: &[usize]) -> Self {
-        Self { epilogue, rows: padded(rows, 0) }
+        Self { epilogue, rows: padded(rows, 0), item_rows: TILE_ROWS }
+    }
+
+    /// The same products, with several tiles to an item in the place of each one.
+    pub fn with_item_rows(self, item_rows: usize) -> Self {
+        Self { item_rows, ..self }
     }
 
     pub fn items(&self) -> usize {
-        (0..3).map(|matrix| self.first_item(matrix) + self.rows[matrix].div_ceil(TILE_ROWS)).fold(0, usize::max)
+        (0..3).map(|matrix| self.first_item(matrix) + self.rows[matrix].div_ceil(self.item_rows)).fold(0, usize::max)
     }
 
     /// The item that has the first tile of a matrix.
     pub fn first_item(&self, matrix: usize) -> usize {
         match self.epilogue {
             Epilogue::Gate(_) => 0,
-            _ => self.rows[..matrix].iter().map(|rows| rows.div_ceil(TILE_ROWS)).sum(),
+            _ => self.rows[..matrix].iter().map(|rows| rows.div_ceil(self.item_rows)).sum(),
         }
     }
 
@@ -51,7 +58,7 @@ impl Products {
     #[inline(always)]
     pub fn tiles(&self, run: Range<usize>) -> [Range<usize>; 3] {
         from_fn(|matrix| {
-            let (first, count) = (self.first_item(matrix), self.rows[matrix].div_ceil(TILE_ROWS));
+            let (first, count) = (self.first_item(matrix), self.rows[matrix].div_ceil(self.item_rows));
             run.start.saturating_sub(first).min(count)..run.end.saturating_sub(first).min(count)
         })
     }
@@ -90,10 +97,18 @@ impl<'a> Outputs<'a> {
         }
     }
 
+    /// Starts to fetch the floats that [`Outputs::finish`] would write, if there are any.
+    #[inline(always)]
+    pub fn fetch(&self, matrix: usize, tile: usize, token: usize) {
+        if matrix == 0 || !matches!(self.products.epilogue, Epilogue::Qkv(_)) {
+            prefetch(self.floats[0].address(token * self.products.rows[matrix] + tile * TILE_ROWS));
+        }
+    }
+
     /// Finishes one token's products of a tile of `matrix`. The gate's wait in the output for up's.
     ///
     /// # Safety
-    /// No other thread has the item of this tile.
+    /// No other thread has the item of this tile for this token.
     #[inline(always)]
     pub unsafe fn finish<S: Simd>(&self, simd: S, matrix: usize, tile: usize, token: usize, products: &Rows) {
         let (rows, first) = (self.products.rows[matrix], tile * TILE_ROWS);

@@ -15,6 +15,7 @@ mod page;
 mod project;
 mod sample;
 mod scan;
+mod strip;
 mod tile;
 
 use flashweld_core::{

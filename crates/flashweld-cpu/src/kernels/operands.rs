@@ -66,6 +66,12 @@ impl<'a, T: Pod> Target<'a, T> {
         self.len
     }
 
+    /// Where an element would be, for a prefetch.
+    #[inline(always)]
+    pub fn address(self, index: usize) -> *const T {
+        self.start.wrapping_add(index)
+    }
+
     /// # Safety
     /// Nothing writes these elements while the result lives.
     #[inline(always)]

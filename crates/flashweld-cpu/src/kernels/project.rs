@@ -2,10 +2,11 @@
 //!
 //! The first step norms and quantizes each token into the workspace. In the second an item is a tile, or gate's and
 //! up's tiles of the same rows, and a thread takes a run of items one matrix after the other: memory delivers one long
-//! stream faster than two that take turns.
+//! stream faster than two that take turns. With more than four tokens, an item is a strip of tiles and a span of tokens.
 
 use std::ops::Range;
 
+use bytemuck::Zeroable;
 use flashweld_core::{
     MatrixShape,
     layout::{GROUP_CODES, TILE_ROWS},
@@ -18,21 +19,24 @@ use super::{
     activations::{Block, normalize, quantize},
     epilogue::{Outputs, Products},
     operands::{Views, scratch_bytes},
+    strip::{self, SPAN_TOKENS, STRIP_ROWS, STRIP_TILES, STRIP_TOKENS, Scratch, StripRows},
     tile::{self, Activations, TILE_TOKENS},
 };
 use crate::{
     lookahead::{Forecast, Tiles},
     pool::Pool,
-    simd::{LANES, Retention, Simd},
+    simd::{LANES, Simd},
 };
 
-/// The activations of one pass over the weights, which should stay in a core's second-level cache.
-const BATCH_BYTES: usize = 256 << 10;
+/// The activations that are staged at a time, which should stay in the last-level cache.
+const BATCH_BYTES: usize = 8 << 20;
+/// How many tokens ahead of a strip's products their outputs are fetched.
+const OUTPUTS_AHEAD: usize = 2 * STRIP_TOKENS;
 
 pub(super) struct Project<S> {
     simd: S,
     tokens: usize,
-    /// The tokens of one pass over the weights.
+    /// The tokens that are staged at a time.
     batch: usize,
     input: InputForm,
     columns: usize,
@@ -53,7 +57,7 @@ impl<S: Simd> Project<S> {
         let stages_floats = any(false) || matches!(input, InputForm::Normed { .. });
         let float_stride = if stages_floats { columns.next_multiple_of(LANES) } else { 0 };
         let block_stride = if any(true) { columns / GROUP_CODES } else { 0 };
-        let token_bytes = if any(false) { float_stride * size_of::<f32>() } else { block_stride * size_of::<Block>() };
+        let token_bytes = float_stride * size_of::<f32>() + block_stride * size_of::<Block>();
         let products = Products::new(epilogue, &projection.rows());
         let item_bytes = matrices.iter().map(MatrixShape::packed_bytes).sum::<usize>() / products.items();
         let mut forecast = Forecast { items: products.items(), item_bytes, ..Forecast::default() };
@@ -64,7 +68,7 @@ impl<S: Simd> Project<S> {
         Self {
             simd,
             tokens,
-            batch: (BATCH_BYTES / token_bytes).max(1).next_multiple_of(TILE_TOKENS).min(tokens),
+            batch: even_share(tokens, (BATCH_BYTES / token_bytes).max(TILE_TOKENS)),
             input,
             columns,
             float_stride,
@@ -105,57 +109,122 @@ impl<S: Simd> Project<S> {
         }
     }
 
-    /// Multiplies some tiles of a matrix by the staged tokens, and finishes their products.
-    ///
-    /// # Safety
-    /// No other thread has the items of these tiles.
-    #[inline(always)]
-    unsafe fn multiply(
-        &self,
-        matrix: usize,
-        tiles: Range<usize>,
-        packed: &[u8],
-        batch: &Batch<'_>,
-        outputs: &Outputs<'_>,
-    ) {
-        let (Some(shape), tile_bytes) = (&self.matrices[matrix], self.forecast.matrices[matrix].tile_bytes) else {
-            return;
-        };
-        let mut products = [[0.0; TILE_ROWS]; TILE_TOKENS];
-        for tile in tiles {
-            for slot in (0..batch.count).step_by(TILE_TOKENS) {
-                let products = &mut products[..TILE_TOKENS.min(batch.count - slot)];
-                let input = Activations {
-                    floats: &batch.input.floats[slot * self.float_stride..],
-                    blocks: &batch.input.blocks[slot * self.block_stride..],
-                    ..batch.input
-                };
-                tile::multiply(self.simd, shape, &packed[tile * tile_bytes..][..tile_bytes], &input, products);
-                for (token, products) in (batch.first + slot..).zip(&*products) {
-                    // SAFETY: the caller has this item to itself.
-                    unsafe { outputs.finish(self.simd, matrix, tile, token, products) };
+    /// Streams each tile past a few tokens.
+    fn multiply_tiles(&self, batch: Batch<'_>, pool: &mut Pool) {
+        let (simd, Forecast { items, item_bytes, .. }) = (self.simd, self.forecast);
+        let Activations { floats, blocks, .. } = batch.input;
+        let input = if blocks.is_empty() { bytemuck::cast_slice(floats) } else { bytemuck::cast_slice(blocks) };
+        pool.split_reading(input, items, item_bytes * batch.count, move |items| {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    let products = &mut [[0.0; TILE_ROWS]; TILE_TOKENS][..batch.count];
+                    while let Some(run) = items.next_run() {
+                        for (matrix, tiles) in self.products.tiles(run).into_iter().enumerate() {
+                            let Some(shape) = &self.matrices[matrix] else { continue };
+                            for tile in tiles {
+                                let packed = self.packed(&batch, matrix, tile..tile + 1);
+                                tile::multiply(simd, shape, packed, &batch.input, products);
+                                for (token, products) in (batch.first..).zip(&*products) {
+                                    // SAFETY: the pool gives each item to one thread.
+                                    unsafe { batch.outputs.finish(simd, matrix, tile, token, products) };
+                                }
+                            }
+                        }
+                    }
+                },
+            );
+        });
+    }
+
+    /// Multiplies each strip by each span of the tokens. The items of a span are consecutive.
+    fn multiply_strips(&self, batch: Batch<'_>, pool: &mut Pool) {
+        let products = self.products.with_item_rows(STRIP_ROWS);
+        let (strips, span) = (products.items(), even_share(batch.count, SPAN_TOKENS).next_multiple_of(STRIP_TOKENS));
+        pool.split(batch.count.div_ceil(span) * strips, STRIP_TILES * self.forecast.item_bytes * span, |items| {
+            let mut scratch = Scratch::zeroed();
+            while let Some(run) = items.next_run() {
+                for index in run.start / strips..run.end.div_ceil(strips) {
+                    let slots = index * span..batch.count.min((index + 1) * span);
+                    let within = run.start.saturating_sub(index * strips)..run.end - index * strips;
+                    for (matrix, strips) in products.tiles(within).into_iter().enumerate() {
+                        for strip in strips {
+                            // SAFETY: the pool gives each item to one thread.
+                            unsafe { self.multiply_strip(&batch, matrix, strip, slots.clone(), &mut scratch) };
+                        }
+                    }
                 }
             }
-        }
+        });
+    }
+
+    /// # Safety
+    /// No other thread has the item of this strip and these slots.
+    unsafe fn multiply_strip(
+        &self,
+        batch: &Batch<'_>,
+        matrix: usize,
+        strip: usize,
+        slots: Range<usize>,
+        scratch: &mut Scratch,
+    ) {
+        let (simd, Some(shape)) = (self.simd, &self.matrices[matrix]) else { return };
+        let tiles = strip * STRIP_TILES..shape.tiles().min((strip + 1) * STRIP_TILES);
+        let (first, outputs) = (batch.first + slots.start, &batch.outputs);
+        let finish = |tokens: Range<usize>, products: &[StripRows]| {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    for (token, products) in tokens.zip(products) {
+                        for (tile, products) in tiles.clone().zip(products) {
+                            outputs.fetch(matrix, tile, first + token + OUTPUTS_AHEAD);
+                            // SAFETY: the caller has this item to itself.
+                            unsafe { outputs.finish(simd, matrix, tile, first + token, products) };
+                        }
+                    }
+                },
+            );
+        };
+        let (packed, input) = (self.packed(batch, matrix, tiles.clone()), batch.input.skip(slots.start));
+        strip::multiply(simd, shape, packed, &input, slots.len(), scratch, &finish);
+    }
+
+    #[inline(always)]
+    fn packed<'a>(&self, batch: &Batch<'a>, matrix: usize, tiles: Range<usize>) -> &'a [u8] {
+        let tile_bytes = self.forecast.matrices[matrix].tile_bytes;
+        &batch.weights[matrix][tiles.start * tile_bytes..tiles.end * tile_bytes]
     }
 }
 
-/// The staged tokens `first..first + count`.
+/// The size of the fewest, nearly equal parts of `total` that are no larger than `limit`.
+fn even_share(total: usize, limit: usize) -> usize {
+    total.div_ceil(total.div_ceil(limit))
+}
+
+/// The staged tokens `first..first + count`, what multiplies them, and where the products go.
 struct Batch<'a> {
     first: usize,
     count: usize,
     input: Activations<'a>,
+    weights: [&'a [u8]; 3],
+    outputs: Outputs<'a>,
 }
 
 impl<S: Simd> Routine for Project<S> {
     fn description(&self) -> String {
         let activations = if self.block_stride == 0 { "float" } else { "Q8_1" };
-        let (together, batch) = (self.tokens.min(TILE_TOKENS), self.batch);
-        format!("tiles of {TILE_ROWS} rows × {together} of {batch} tokens a pass, on {activations} activations")
+        match self.batch {
+            batch @ ..=TILE_TOKENS => {
+                format!("tiles of {TILE_ROWS} rows × {batch} tokens, on {activations} activations")
+            }
+            batch => {
+                format!("strips of {STRIP_ROWS} rows × {STRIP_TOKENS} of {batch} tokens, on {activations} activations")
+            }
+        }
     }
 
     fn rounding(&self) -> Rounding {
-        Rounding::Q8_1
+        if self.block_stride == 0 { Rounding::None } else { Rounding::Q8_1 }
     }
 
     fn scratch_bytes(&self) -> usize {
@@ -181,7 +250,6 @@ impl<S: Simd> Routine for Project<S> {
         let (floats, blocks, first_block) = (views.scratch::<f32>(), views.scratch::<Block>(), self.first_block());
         let weights = [0, 1, 2].map(|index| views.read::<u8>(Role::Matrix(index)));
         let outputs = Outputs::new(views, &self.products, self.tokens);
-        let Forecast { items, item_bytes, .. } = self.forecast;
         for first in (0..self.tokens).step_by(self.batch) {
             let count = self.batch.min(self.tokens - first);
             pool.split(count, self.columns * size_of::<f32>(), |slots| {
@@ -200,24 +268,9 @@ impl<S: Simd> Routine for Project<S> {
             // SAFETY: nothing writes the workspace until the next batch.
             let (floats, blocks) =
                 unsafe { (floats.part(0, count * float_stride), blocks.part(first_block, count * block_stride)) };
-            // More tokens read each tile again.
-            let retention = if self.tokens <= TILE_TOKENS { pool.retention } else { Retention::Keep };
-            let batch =
-                Batch { first, count, input: Activations { floats, blocks, float_stride, block_stride, retention } };
-            let input = if blocks.is_empty() { bytemuck::cast_slice(floats) } else { bytemuck::cast_slice(blocks) };
-            pool.split_reading(input, items, item_bytes * count, move |items| {
-                simd.vectorize(
-                    #[inline(always)]
-                    || {
-                        while let Some(run) = items.next_run() {
-                            for (matrix, tiles) in self.products.tiles(run).into_iter().enumerate() {
-                                // SAFETY: the pool gives each item to one thread.
-                                unsafe { self.multiply(matrix, tiles, weights[matrix], &batch, &outputs) };
-                            }
-                        }
-                    },
-                );
-            });
+            let input = Activations { floats, blocks, float_stride, block_stride, retention: pool.retention };
+            let batch = Batch { first, count, input, weights, outputs };
+            if count <= TILE_TOKENS { self.multiply_tiles(batch, pool) } else { self.multiply_strips(batch, pool) }
         }
     }
 }

@@ -36,6 +36,28 @@ pub(super) struct Activations<'a> {
     pub retention: Retention,
 }
 
+impl<'a> Activations<'a> {
+    /// The tokens from `token` on.
+    #[inline(always)]
+    pub fn skip(&self, token: usize) -> Self {
+        Self {
+            floats: &self.floats[token * self.float_stride..],
+            blocks: &self.blocks[token * self.block_stride..],
+            ..*self
+        }
+    }
+
+    #[inline(always)]
+    pub fn floats(&self, token: usize, first: usize, count: usize) -> &'a [f32] {
+        &self.floats[token * self.float_stride + first..][..count]
+    }
+
+    #[inline(always)]
+    pub fn blocks(&self, token: usize, first: usize, count: usize) -> &'a [Block] {
+        &self.blocks[token * self.block_stride + first..][..count]
+    }
+}
+
 /// Multiplies a tile of `matrix` by the first `products.len()` tokens of `input`.
 pub(super) fn multiply<S: Simd>(
     simd: S,
@@ -91,7 +113,7 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
         let (simd, columns) = (self.simd, Self::LAYOUT.group_columns());
         let mut values = [&[][..]; TOKENS];
         for (token, values) in values.iter_mut().enumerate() {
-            *values = &input.floats[token * input.float_stride + self.first * columns..][..self.groups * columns];
+            *values = input.floats(token, self.first * columns, self.groups * columns);
         }
         let mut sums = [simd.splat(0.0); TOKENS];
         for group in 0..self.groups {
@@ -116,10 +138,10 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
 
     #[inline(always)]
     fn times_blocks<const TOKENS: usize>(&self, input: &Activations<'_>) -> [S::Floats; TOKENS] {
-        let (simd, bits, scales) = (self.simd, Self::BITS, Self::SCALES);
+        let simd = self.simd;
         let mut blocks = [&[][..]; TOKENS];
         for (token, blocks) in blocks.iter_mut().enumerate() {
-            *blocks = &input.blocks[token * input.block_stride + self.first..][..self.groups];
+            *blocks = input.blocks(token, self.first, self.groups);
         }
         let chunk_scales = self.chunk_scales();
         let mut sums = [simd.splat(0.0); TOKENS];
@@ -130,33 +152,53 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
                 let codes = self.codes(group, half);
                 for token in 0..TOKENS {
                     let block = &blocks[token][group];
-                    let start = match (scales.has_minimum(), scales.has_halves(), half) {
-                        (_, false, 1) => dots[token][0],
-                        (true, ..) => simd.splat_int(0),
-                        (false, true, _) => simd.splat_int(block.negated_halves[half] << (bits - 1)),
-                        (false, false, _) => simd.splat_int(block.negated_total << (bits - 1)),
-                    };
-                    dots[token][half] = simd.dot(bits, start, &codes, &block.quads[half]);
+                    let start = Self::start(simd, block, half, dots[token][0]);
+                    dots[token][half] = simd.dot(Self::BITS, start, &codes, &block.quads[half]);
                 }
             }
-            let GroupScales { factors, minimums } = self.group_scales(chunk_scales, group);
+            let scales = self.group_scales(chunk_scales, group);
             for token in 0..TOKENS {
-                let (block, [first, last]) = (&blocks[token][group], dots[token]);
-                let mut product = simd.mul(simd.to_floats(last), factors[1]);
-                if scales.has_halves() {
-                    product = simd.mul_add(simd.to_floats(first), factors[0], product);
-                }
-                if scales.has_minimum() && scales.has_halves() {
-                    for half in 0..2 {
-                        let negated = simd.to_floats(simd.splat_int(block.negated_halves[half]));
-                        product = simd.mul_add(simd.sub(simd.splat(0.0), minimums[half]), negated, product);
-                    }
-                } else if scales.has_minimum() {
-                    sums[token] = simd.mul_add(minimums[0], simd.splat(block.sum), sums[token]);
-                }
-                sums[token] = simd.mul_add(product, simd.splat(block.scale), sums[token]);
+                sums[token] = Self::add_scaled(simd, &blocks[token][group], dots[token], &scales, sums[token]);
             }
         }
         sums
+    }
+
+    /// What the dot products of a half are added to: those of the `first` half if it has the same scales, and else
+    /// what takes the middle of their range from the codes.
+    #[inline(always)]
+    pub fn start(simd: S, block: &Block, half: usize, first: S::Ints) -> S::Ints {
+        let negated = match (Self::SCALES.has_minimum(), Self::SCALES.has_halves(), half) {
+            (_, false, 1) => return first,
+            (true, ..) => 0,
+            (false, true, _) => block.negated_halves[half],
+            (false, false, _) => block.negated_total,
+        };
+        simd.shift_left(simd.splat_int(negated), Self::BITS - 1)
+    }
+
+    /// Adds to `sums` the products of a group and a block, from the dot products of their halves.
+    #[inline(always)]
+    pub fn add_scaled(
+        simd: S,
+        block: &Block,
+        [first, last]: [S::Ints; 2],
+        scales: &GroupScales<S>,
+        mut sums: S::Floats,
+    ) -> S::Floats {
+        let GroupScales { factors, minimums } = scales;
+        let mut product = simd.mul(simd.to_floats(last), factors[1]);
+        if Self::SCALES.has_halves() {
+            product = simd.mul_add(simd.to_floats(first), factors[0], product);
+        }
+        if Self::SCALES.has_minimum() && Self::SCALES.has_halves() {
+            for half in 0..2 {
+                let negated = simd.to_floats(simd.splat_int(block.negated_halves[half]));
+                product = simd.mul_add(simd.sub(simd.splat(0.0), negated), minimums[half], product);
+            }
+        } else if Self::SCALES.has_minimum() {
+            sums = simd.mul_add(minimums[0], simd.splat(block.sum), sums);
+        }
+        simd.mul_add(product, simd.splat(block.scale), sums)
     }
 }

@@ -36,6 +36,27 @@ impl Simd for Avx512 {
         unsafe { enabled(body) }
     }
 
+    /// Takes a quad of every pair before the next of any, so that few operands are in registers at a time.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "a register tile reads best with indices")]
+    fn dot_each<const CODES: usize, const QUADS: usize>(
+        self,
+        _bits: usize,
+        sums: &mut [[__m512i; CODES]; QUADS],
+        codes: [&[[f32; LANES]; 4]; CODES],
+        quads: [&[i32; 4]; QUADS],
+    ) {
+        for index in 0..4 {
+            for column in 0..CODES {
+                for row in 0..QUADS {
+                    let (codes, quad) = (cast(codes[column][index]), self.splat_int(quads[row][index]));
+                    // SAFETY: `self` proves that the processor has the instruction.
+                    sums[row][column] = unsafe { _mm512_dpbusd_epi32(sums[row][column], codes, quad) };
+                }
+            }
+        }
+    }
+
     intrinsics! {
         fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
         fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }

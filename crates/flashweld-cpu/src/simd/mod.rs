@@ -83,6 +83,22 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// signed bytes of the matching quad. It is exact.
     fn dot(self, bits: usize, sums: Self::Ints, codes: &[Self::Ints; 4], quads: &[i32; 4]) -> Self::Ints;
 
+    /// [`Simd::dot`] of each of `codes`, whose lanes hold bytes, with each of `quads`.
+    #[inline(always)]
+    fn dot_each<const CODES: usize, const QUADS: usize>(
+        self,
+        bits: usize,
+        sums: &mut [[Self::Ints; CODES]; QUADS],
+        codes: [&[[f32; LANES]; 4]; CODES],
+        quads: [&[i32; 4]; QUADS],
+    ) {
+        for (sums, quads) in sums.iter_mut().zip(quads) {
+            for (sums, codes) in sums.iter_mut().zip(codes) {
+                *sums = self.dot(bits, *sums, &bytemuck::cast(*codes), quads);
+            }
+        }
+    }
+
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// Rounds ties to even. A lane that is NaN or out of range becomes any integer.
     fn round(self, a: Self::Floats) -> Self::Ints;
