@@ -26,6 +26,7 @@ mod error;
 mod gguf;
 mod hub;
 mod part;
+mod projections;
 mod quality;
 mod quantize;
 mod text;
@@ -37,6 +38,7 @@ pub use engine::{
 };
 pub use error::{Error, Result};
 pub use hub::Hub;
+pub use projections::Projections;
 pub use quality::{Agreement, Perplexity, perplexity};
 pub use quantize::{Quantization, quantize, to_floats};
 pub use text::{ChatTemplate, Message, TextStream, Tokenizer, read_text};
