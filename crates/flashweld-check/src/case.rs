@@ -59,12 +59,12 @@ impl Case {
 
     /// Compiles the case's kernels. It allocates nothing on the device, and makes no stream.
     pub fn plan(&self, device: &Device) -> flashweld::Result<()> {
-        (self.planner)(device).map(drop)
+        (self.planner)(&device.untuned()).map(drop)
     }
 
-    /// Runs the case on a stream of its own, with data that depends only on its name.
+    /// Runs the case on a stream of its own, with data that depends only on its name, and whatever a tuning store holds.
     pub fn run(&self, device: &Device) -> Outcome {
-        let body = (self.planner)(device)?;
+        let body = (self.planner)(&device.untuned())?;
         let mut rig = Rig::new(device, seed_of(&self.name))?;
         body(&mut rig)?;
         Ok(rig.worst_share())

@@ -4,6 +4,7 @@
 pub mod attention;
 pub mod backend;
 mod blocks;
+pub mod cache;
 mod error;
 mod kernel_name;
 pub mod layout;

@@ -2,12 +2,16 @@ use std::{fmt, num::NonZeroUsize, sync::Arc};
 
 use flashweld_core::{backend::Backend, op::Op};
 
-use crate::{DeviceInfo, DeviceKind, Error, InstructionSet, MatmulKernel, Projection, Result, Stream};
+use crate::{
+    DeviceInfo, DeviceKind, Error, InstructionSet, MatmulKernel, Projection, Result, Stream, TuningStore,
+    tuning::Winners,
+};
 
 /// An open device. Clones are the same device, and buffers, plans and streams work only with their own.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) backend: Arc<dyn Backend>,
+    winners: Arc<Winners>,
 }
 
 /// What [`Device::auto`] chose.
@@ -47,13 +51,13 @@ impl Device {
 
     /// Opens the CPU with one of [`InstructionSet::available`].
     pub fn cpu_with(instructions: InstructionSet, threads: Option<NonZeroUsize>) -> Result<Self> {
-        Ok(Self { backend: flashweld_cpu::open(instructions, threads)? })
+        Ok(Self::for_user(flashweld_cpu::open(instructions, threads)?))
     }
 
     /// Opens a CUDA GPU on its primary context, which PyTorch and candle also use.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
-        return Ok(Self { backend: flashweld_gpu::cuda::open(ordinal)? });
+        return Ok(Self::for_user(flashweld_gpu::cuda::open(ordinal)?));
         #[cfg(not(feature = "cuda"))]
         Err(Error::NoDevice { kind: "cuda", reason: format!("GPU {ordinal} needs a build with the `cuda` feature") })
     }
@@ -62,14 +66,40 @@ impl Device {
     /// no GPU, so it can show that kernels compile.
     #[cfg(feature = "cuda")]
     pub fn cuda_compiler(capability: u32) -> Result<Self> {
-        Ok(Self { backend: flashweld_gpu::cuda::open_offline(capability)? })
+        Ok(Self::new(flashweld_gpu::cuda::open_offline(capability)?))
     }
 
     fn portable(kind: DeviceKind) -> Result<Self> {
         #[cfg(feature = "wgpu")]
-        return Ok(Self { backend: flashweld_gpu::portable::open(kind)? });
+        return Ok(Self::for_user(flashweld_gpu::portable::open(kind)?));
         #[cfg(not(feature = "wgpu"))]
         Err(Error::NoDevice { kind: kind.name(), reason: "it needs a build with the `wgpu` feature".into() })
+    }
+
+    pub(crate) fn new(backend: Arc<dyn Backend>) -> Self {
+        Self { backend, winners: Arc::default() }
+    }
+
+    fn for_user(backend: Arc<dyn Backend>) -> Self {
+        let device = Self::new(backend);
+        TuningStore::for_user(device.info()).map(|store| device.tuned_by(&store)).unwrap_or(device)
+    }
+
+    /// The same device, on which [`MatmulKernel::Auto`] follows what `store` holds now. A device is opened with the
+    /// user's store.
+    pub fn tuned_by(&self, store: &TuningStore) -> Self {
+        Self { backend: self.backend.clone(), winners: Arc::new(store.read()) }
+    }
+
+    /// The same device, on which no store changes what [`MatmulKernel::Auto`] is.
+    pub fn untuned(&self) -> Self {
+        Self::new(self.backend.clone())
+    }
+
+    /// The stored winner for a valid projection that leaves the choice open, if the device still offers it.
+    pub(crate) fn winner(&self, projection: &Projection) -> Option<MatmulKernel> {
+        let winner = self.winners.get(projection).filter(|_| projection.kernel == MatmulKernel::Auto)?;
+        self.backend.matmul_kernels(projection).contains(&winner).then_some(winner)
     }
 
     /// What the device is.

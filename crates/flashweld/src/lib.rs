@@ -23,6 +23,8 @@
 //! # Ok::<(), flashweld::Error>(())
 //! ```
 //!
+//! A projection's kernel follows from its shape and the device, unless the user's [`TuningStore`] has a faster one.
+//!
 //! Except in [`Attention`], activations are f32, one token after another.
 //!
 //! | op | computes |
@@ -44,6 +46,7 @@ mod device;
 mod ops;
 mod plan;
 mod stream;
+mod tuning;
 mod weights;
 
 pub use buffer::{Buffer, View, ViewMut};
@@ -68,4 +71,5 @@ pub use half::{bf16, f16};
 pub use ops::*;
 pub use plan::{Plan, Workspace};
 pub use stream::{Graph, Readback, Stream};
+pub use tuning::TuningStore;
 pub use weights::{QkvWeights, RopeFrequencies, Weights};

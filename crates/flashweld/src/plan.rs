@@ -7,7 +7,7 @@ use flashweld_core::{
     operand::{COUNTER_BYTES, Need, Operands, Role},
 };
 
-use crate::{Buffer, Device, Error, Result, Rounding, Stream, View};
+use crate::{Buffer, Device, Error, MatmulKernel, Projection, Result, Rounding, Stream, View};
 
 /// A descriptor `D` with its compiled kernel. It is immutable, and any number of threads and streams can run it.
 #[derive(Clone)]
@@ -17,6 +17,8 @@ pub struct Plan<D> {
     name: &'static str,
     needs: Vec<Need>,
     kernel: Arc<dyn Kernel>,
+    /// The kernel that a tuning store chose.
+    winner: Option<MatmulKernel>,
 }
 
 /// The scratch memory of the calls on one stream. One workspace serves every plan that it is large enough for.
@@ -42,7 +44,14 @@ impl<D> Plan<D> {
         op.validate()?;
         let (name, needs) = (op.name(), op.needs());
         needs.iter().try_for_each(|need| need.check_limit(name))?;
-        Ok(Self { descriptor, device: device.clone(), name, needs, kernel: device.backend.plan(op)? })
+        let (kernel, winner) = if let Op::Project(projection) = op
+            && let Some(kernel) = device.winner(projection)
+        {
+            (device.backend.plan(&Op::Project(Projection { kernel, ..projection.clone() }))?, Some(kernel))
+        } else {
+            (device.backend.plan(op)?, None)
+        };
+        Ok(Self { descriptor, device: device.clone(), name, needs, kernel, winner })
     }
 
     /// What was planned.
@@ -52,7 +61,8 @@ impl<D> Plan<D> {
 
     /// Which kernel was chosen, and why.
     pub fn explain(&self) -> String {
-        self.kernel.description()
+        let tuned = self.winner.map(|winner| format!("; tuned: {winner} was the fastest on this device"));
+        self.kernel.description() + &tuned.unwrap_or_default()
     }
 
     /// The kernel launches of one run.

@@ -14,6 +14,8 @@ mod runtime;
 mod shapes;
 mod tokens;
 
+use std::{panic::resume_unwind, thread};
+
 use flashweld::{Device, Heads, InputForm, MatmulKernel, MatrixShape, Projection};
 pub use shapes::{random_attention_cases, random_cases};
 
@@ -66,7 +68,7 @@ fn same_bits<T: Element>(name: &str, later: &[T], first: &[T]) -> Result<(), Fai
 }
 
 /// Runs `check` on every kernel that the device offers for a projection, or on `Auto` if it has no choice.
-fn every_kernel_case<P: 'static>(
+fn every_kernel_case<P: Send + 'static>(
     name: String,
     projection: Projection,
     plan: impl Fn(&Device, MatmulKernel) -> flashweld::Result<P> + Send + Sync + 'static,
@@ -75,7 +77,12 @@ fn every_kernel_case<P: 'static>(
     let plan_each = move |device: &Device| {
         let offered = device.matmul_kernels(projection.clone())?;
         let kernels = if offered.is_empty() { vec![MatmulKernel::Auto] } else { offered };
-        kernels.into_iter().map(|kernel| Ok((kernel, plan(device, kernel)?))).collect()
+        thread::scope(|scope| {
+            let plan = &plan;
+            let compile = |kernel| scope.spawn(move || Ok((kernel, plan(device, kernel)?)));
+            let compiling: Vec<_> = kernels.into_iter().map(compile).collect();
+            compiling.into_iter().map(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic))).collect()
+        })
     };
     let check_each = move |rig: &mut Rig, plans: &Vec<(MatmulKernel, P)>| {
         let fault = |(kernel, plan): &(MatmulKernel, P)| Some(format!("{kernel}: {}", check(rig, plan).err()?));
