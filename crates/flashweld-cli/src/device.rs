@@ -14,6 +14,9 @@ pub struct Options {
     /// The CPU's threads [default: one for each core]
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<NonZeroUsize>,
+    /// Ignore the kernels that `flashweld tune` stored.
+    #[arg(long, global = true)]
+    untuned: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -41,6 +44,6 @@ impl Options {
             Choice::Metal => open(DeviceKind::Metal)?,
         };
         eprintln!("device: {device}");
-        Ok(device)
+        Ok(if self.untuned { device.untuned() } else { device })
     }
 }

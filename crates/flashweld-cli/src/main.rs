@@ -38,6 +38,8 @@ enum Command {
         #[command(subcommand)]
         instead: Option<Check>,
     },
+    /// Time the matmul kernels of a model on this device, and store the fastest.
+    Tune(bench::tune::Args),
     /// Install what a GPU needs.
     #[cfg(feature = "cuda")]
     #[command(subcommand)]
@@ -65,6 +67,8 @@ enum Bench {
     Matmul(bench::matmul::Args),
     /// Time fused QKV and fused gate + up, beside the unfused ops.
     Fused(bench::fused::Args),
+    /// Time the layers of three models in every type at every batch size, and look for cliffs.
+    Sweep(bench::sweep::Args),
     /// Time attention: naive, tiled and flash, and what subtiling and pipelining give.
     Attention(bench::attention::Args),
     /// Time decode attention over a paged f16 cache.
@@ -89,6 +93,8 @@ fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
         Command::Bench(Bench::Model(args)) => model::bench::run(&device.open()?, &args),
         Command::Bench(Bench::Matmul(args)) => bench::matmul::run(&device.open()?, &args),
         Command::Bench(Bench::Fused(args)) => bench::fused::run(&device.open()?, &args),
+        Command::Bench(Bench::Sweep(args)) => bench::sweep::run(&device, &args),
+        Command::Tune(args) => bench::tune::run(&device.open()?, &args),
         Command::Bench(Bench::Attention(args)) => bench::attention::run(&device.open()?, &args),
         Command::Bench(Bench::Decode(args)) => bench::decode::run(&device.open()?, &args),
         #[cfg(feature = "cuda")]

@@ -43,8 +43,13 @@ fn bad_requests_fail_with_their_cause() {
     for (arguments, cause) in [
         ("check --filter nonesuch", "no case's name contains `nonesuch`"),
         ("bench matmul --type q4_k --columns 576", "Q4_K needs a multiple of 256 columns, not 576"),
-        ("bench matmul --type q3_k", "`q3_k` is not one of"),
+        ("bench matmul --type iq1_s", "`iq1_s` is not one of"),
         ("bench matmul --tokens 1,200000", "200000 is not in 1..=8192"),
+        ("bench matmul --kernel tiled:64", "`tiled:64` is not auto, streaming"),
+        ("bench sweep --tokens 9-3", "the range 9-3 runs backwards"),
+        ("bench sweep --matrix-rate 0", "the matrix rate must be positive"),
+        ("bench sweep --results Cargo.toml --report-only", "cannot read the results in Cargo.toml"),
+        ("tune --synthetic llama-3b:q4_0", "a synthetic model is"),
         ("bench decode --length 4000000000", "and the limit is"),
         ("bench fused --heads 7 --kv-heads 2", "7 query heads do not divide among 2 KV heads"),
         ("bench decode --head-dim 12", "a multiple of 8, not 12"),
@@ -78,6 +83,42 @@ fn benchmarks_show_each_way() {
         ["qkv fused", "qkv unfused", "gate-up fused", "gate-up unfused"]
     );
     assert_eq!(timed("decode --heads 2 --kv-heads 1 --head-dim 8 --length 70 --sequences 2"), ["decode fused"]);
+}
+
+#[test]
+fn kernels_are_compared_by_name_and_a_refusal_stops_no_other() {
+    let arguments = "bench fused --hidden 64 --heads 2 --kv-heads 1 --head-dim 16 --feed-forward 40 --tokens 69-70";
+    let Output { status, stdout, stderr } = command(&format!("{arguments} --kernel naive,all")).output().unwrap();
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(!status.success() && stderr.contains("n=70, naive: QKV: the naive kernel"), "{stderr}");
+    assert_eq!(stdout.lines().filter(|line| line.contains("  auto ") && line.ends_with('*')).count(), 4, "{stdout}");
+}
+
+#[test]
+fn tuning_a_device_without_choices_writes_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let Output { status, stdout, .. } = command("tune").env("FLASHWELD_CACHE", folder.path()).output().unwrap();
+    assert!(status.success() && stdout.starts_with(b"nothing to tune: cpu"));
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_sweep_resumes_from_its_results_and_draws_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let sweep = |options: &str| -> Vec<Value> {
+        let arguments = format!("bench sweep --model llama-1b --op output --results sweep.jsonl --json {options}");
+        let Output { status, stdout, stderr } = command(&arguments).current_dir(&folder).output().unwrap();
+        assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+        serde_json::Deserializer::from_slice(&stdout).into_iter().map(Result::unwrap).collect()
+    };
+    let first = sweep("--type q4_0 --tokens 1,5");
+    let second = sweep("--type q4_0,f16 --tokens 1,5");
+    assert_eq!((first.len(), &first[1]["shares_compared"]), (2, &0.into()));
+    assert_eq!((&second[0]["us"], &second[1]["type"]), (&first[0]["us"], &"F16".into()));
+    assert_eq!((&second[2]["steps_compared"], &second[2]["shares_compared"]), (&2.into(), &2.into()));
+    assert_eq!(sweep("--report-only --plot sweep.svg").len(), 3);
+    let svg = std::fs::read_to_string(folder.path().join("sweep.svg")).unwrap();
+    assert!(svg.contains("llama-1b output, 2048 × 2048") && svg.contains(">F16<"), "{svg}");
 }
 
 fn attention_lines(arguments: &str) -> Vec<Value> {

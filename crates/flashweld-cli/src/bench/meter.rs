@@ -38,6 +38,8 @@ impl Pace {
     pub const THOROUGH: Self = Self { graph: Duration::from_millis(10), sampling: (Duration::from_millis(400), 5) };
     /// For comparing many kernels.
     pub const QUICK: Self = Self { graph: Duration::from_millis(2), sampling: (Duration::from_millis(15), 5) };
+    /// For thousands of cells, of which those that matter are timed again.
+    pub const GLANCE: Self = Self { graph: Duration::from_millis(1), sampling: (Duration::ZERO, 3) };
 }
 
 /// One thing that is timed in several ways.
@@ -129,7 +131,8 @@ pub fn time<T>(
     let mut rotation = copies.iter().cycle();
     let mut capture = |calls: usize| stream.capture(|| rotation.by_ref().take(calls).try_for_each(&mut call));
     // The first replay of a graph also loads it.
-    let warmed = |graph: Graph| replay(&graph).and_then(|_| Ok((replay(&graph)?, graph)));
+    let loaded = |graph: Graph| replay(&graph).map(|_| graph);
+    let warmed = |graph: Graph| loaded(graph).and_then(|graph| Ok((replay(&graph)?, graph)));
 
     if warmed(capture(1)?)?.0 >= pace.graph {
         // One call hides its own launch, so a slow baseline is spared whole passes over the copies.
@@ -137,7 +140,7 @@ pub fn time<T>(
     }
     let (pass, graph) = warmed(capture(copies.len())?)?;
     let passes = (pace.graph.div_duration_f64(pass).ceil() as usize).clamp(1, MAX_CALLS / copies.len());
-    let graph = if passes == 1 { graph } else { warmed(capture(passes * copies.len())?)?.1 };
+    let graph = if passes == 1 { graph } else { loaded(capture(passes * copies.len())?)? };
     Ok(median(pace.sampling, || replay(&graph))? / (passes * copies.len()) as f64)
 }
 

@@ -1,4 +1,4 @@
-//! `flashweld bench`.
+//! `flashweld bench`, and `flashweld tune`, which times in the same way.
 
 pub mod attention;
 mod attention_cells;
@@ -9,5 +9,8 @@ mod meter;
 mod planned;
 mod projections;
 mod prompt;
+pub mod sweep;
+mod token_counts;
+pub mod tune;
 mod unfused;
 mod workload;

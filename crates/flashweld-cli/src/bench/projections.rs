@@ -6,25 +6,22 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use clap::builder::RangedU64ValueParser;
 use flashweld::{Device, Epilogue, MatmulKernel, Projection};
 use rayon::prelude::*;
 
 use super::{
     meter::{Meter, Pace, plan_all, require_size},
     planned::{Planned, file_bytes, label, variant},
+    token_counts::TokenCounts,
     workload::Workload,
 };
-
-/// The activations and outputs of a large layer take a gigabyte at this many tokens.
-const MAX_TOKENS: u64 = 8192;
 
 #[derive(clap::Args)]
 #[group(id = "projections")]
 pub struct Options {
-    /// The tokens multiplied at once.
-    #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…", value_parser = token_count())]
-    tokens: Vec<usize>,
+    /// The tokens multiplied at once: counts, and ranges such as 1-8.
+    #[arg(long, default_value = "1", value_name = "N,…")]
+    tokens: TokenCounts,
     /// Compare these kernels briefly, without baselines: auto, streaming, portable, naive, tiled:ROWSxTOKENS/SHARERS,
     /// or `all` that the device offers.
     #[arg(long, value_delimiter = ',', value_name = "NAME,…")]
@@ -35,10 +32,6 @@ pub struct Options {
     /// Print a line of JSON for each result.
     #[arg(long)]
     json: bool,
-}
-
-pub fn token_count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=MAX_TOKENS)
 }
 
 #[derive(Clone, Copy)]
@@ -57,7 +50,7 @@ impl FromStr for Choice {
 
 /// Times each layer at each token count.
 pub fn run(device: &Device, layers: &[Projection], options: &Options) -> anyhow::Result<()> {
-    let variants = |layer| options.tokens.iter().map(move |&tokens| variant(layer, tokens, MatmulKernel::Auto));
+    let variants = |layer| options.tokens.0.iter().map(move |&tokens| variant(layer, tokens, MatmulKernel::Auto));
     let projections: Vec<Projection> = layers.iter().flat_map(variants).collect();
     // This also validates them.
     let offered = plan_all(&projections, |projection| device.matmul_kernels(projection.clone()))?;
@@ -96,8 +89,8 @@ fn against_baselines(
         Ok(ways)
     })?;
     let meter = Meter::new(device, options.json)?;
-    for (layer, plans) in layers.iter().zip(plans.chunks(options.tokens.len())) {
-        let mut workload = Workload::new(device, layer, &options.tokens)?;
+    for (layer, plans) in layers.iter().zip(plans.chunks(options.tokens.0.len())) {
+        let mut workload = Workload::new(device, layer, &options.tokens.0)?;
         for ways in plans {
             let (work, mut fused) = (ways[0].1.work(), None);
             for (way, planned) in ways {
@@ -126,11 +119,11 @@ fn against_each_other(
     let meter = options.json.then(|| Meter::new(device, true)).transpose()?;
     let (mut plans, mut faults) = (plans.into_iter(), 0);
     for layer in layers {
-        let mut workload = Workload::new(device, layer, &options.tokens)?;
+        let mut workload = Workload::new(device, layer, &options.tokens.0)?;
         if meter.is_none() {
             writeln!(io::stdout(), "{}, µs (* is the fastest)", label(layer))?;
         }
-        for (tokens, row) in options.tokens.iter().zip(plans.by_ref()) {
+        for (tokens, row) in options.tokens.0.iter().zip(plans.by_ref()) {
             let mut timed = Vec::new();
             for (kernel, planned) in row {
                 let measured =

@@ -6,4 +6,4 @@ pub mod perplexity;
 mod routes;
 pub mod run;
 mod sampling;
-mod source;
+pub mod source;
