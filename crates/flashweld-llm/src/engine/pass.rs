@@ -4,7 +4,7 @@ use flashweld::{DeviceKind, PAGE_TOKENS};
 
 use super::{Model, Options, options::is_on};
 
-/// The default chunks. Longer ones are no faster.
+/// The default chunks. A GPU needs many tiles to keep its multiprocessors busy, and the CPU gains little past 256.
 const GPU_CHUNK_TOKENS: usize = 2048;
 const CPU_CHUNK_TOKENS: usize = 512;
 /// What a default chunk's activations may take. The workspace adds up to half as much.
