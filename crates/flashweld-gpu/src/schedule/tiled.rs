@@ -32,6 +32,8 @@ fn knob(name: &str, default: usize) -> usize {
 const HEIGHTS: [(usize, usize); 4] = [(4, 1), (8, 1), (12, 1), (8, 2)];
 const WIDTHS: [usize; 6] = [8, 16, 32, 64, 128, 256];
 const MAX_STAGES: usize = 8;
+/// The shared memory that is left for the cubes that stage the next call's activations, so that they can start early.
+const STAGING_BYTES: usize = 4 << 10;
 
 /// A kernel, and how the cubes divide a call.
 #[derive(Clone, Copy)]
@@ -67,6 +69,7 @@ pub(super) fn forced(projection: &Projection, tiling: Tiling, target: Target) ->
 
 /// The kernel with tiles of this size, if its registers and its pipes fit.
 fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: usize, target: Target) -> Option<Tiled> {
+    let target = if knob("FW_MMA", 0) == 1 { Target { cuda: Some(100), ..target } } else { target };
     let exact = projection.matrices.iter().any(|matrix| matrix.layout() == Layout::F32);
     let most_sums = if target.has_wgmma() && warps <= 8 { 128 } else { 64 };
     if exact || !target.has_mma() || slabs * tokens / 2 > most_sums {
@@ -80,17 +83,14 @@ fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: us
         warps,
         slabs,
         tokens,
-        batch: knob("FW_BATCH", 4 / slabs),
+        batch: if warps > 8 && tokens <= 64 { 2 } else { 4 / slabs },
         weight_stages: 2,
         input_stages: 3,
         input_columns: (4096 / tokens).clamp(BOX_COLUMNS, STRETCH_COLUMNS),
-        in_slot: false,
         knob: knob("FW_K", 0),
         target,
     };
-    let in_slot = target.has_hopper_pipeline() && warps <= 8 && slabs * tokens <= knob("FW_SLOT", 32);
-    let slot = in_slot.then(|| with_stages(Tiled { in_slot, ..base }, target.slot_bytes().end)).flatten();
-    slot.or_else(|| with_stages(base, target.shared_bytes))
+    with_stages(base, (target.shared_bytes - STAGING_BYTES).min(knob("FW_SMEM", 256) * 1024))
 }
 
 /// Adds stages to whichever pipe runs less far ahead. Weights come from DRAM, so they need twice the lead.
@@ -188,7 +188,7 @@ impl Choice {
             InputForm::Quantized => (Form::Codes, 0.0),
         };
         // Few tokens are spread over small cubes, for a short wait. Many are each read once.
-        let most_units = if config.in_slot { knob("FW_UNITS", 256) } else { target.max_units };
+        let most_units = if tokens <= knob("FW_FEW", 32) { 256 } else { target.max_units };
         let steps = operand.padded_columns() / STEP_COLUMNS;
         let units = steps.div_ceil(steps.div_ceil(most_units)).next_multiple_of(32);
         let stage = Stage { operand, form, units, target };
@@ -198,7 +198,7 @@ impl Choice {
         let segments = if sharers > self.shared_tiles().max(1) { sharers + self.shared_tiles() } else { 0 };
         let tile_bytes = config.fragments() * config.consumer_units() * size_of::<[f32; 4]>();
         scratch.push((Role::Scratch, schedule.reserve(segments * tile_bytes)));
-        let cubes = if self.tiles() < target.processors { target.grid(sharers) } else { target.processors };
+        let cubes = if self.tiles() < target.processors { sharers } else { target.processors };
         let launch = Launch::new(config, cubes, tokens).ending_with(projection.epilogue);
         let launch = launch.with(work::SHARED_TILES, self.shared_tiles() as u32).with(work::SHARERS, sharers as u32);
         schedule.launches.push(launch.redirect(&scratch));

@@ -74,8 +74,6 @@ pub struct Tiled {
     pub input_stages: usize,
     /// The columns of a stage of activations.
     pub input_columns: usize,
-    /// Whether a cube takes only a [slot](Target::slot_bytes), so that the next kernel can start beside it.
-    pub in_slot: bool,
     pub knob: usize,
     pub target: Target,
 }

@@ -43,18 +43,13 @@ impl Program for Tiled {
     }
 
     fn budgeted_units(&self) -> usize {
-        // In a slot, this leaves registers for the launches that stage activations.
-        self.consumer_units() + WARPGROUP
-    }
-
-    fn resident_cubes(&self) -> usize {
-        1 + self.in_slot as usize
+        // Narrow tiles leave a quarter of the registers, so that the next call's staging can start beside them.
+        if self.fragments() <= 8 { self.units().next_multiple_of(WARPGROUP) * 4 / 3 } else { self.units() }
     }
 
     fn reserved_bytes(&self) -> usize {
-        // Two cubes of one launch must not share a multiprocessor while another has none.
-        let slot = self.target.slot_bytes();
-        if self.in_slot || !self.target.has_hopper_pipeline() { slot.start } else { slot.end + SWIZZLE_BYTES }
+        // Two cubes must not share a multiprocessor while another has none.
+        self.target.shared_bytes / 2 + SWIZZLE_BYTES
     }
 
     fn expand(&self, scope: &Scope) {

@@ -17,6 +17,8 @@ use crate::kernels::{
 
 /// The loads of partial sums that a lane has in flight, if a tile has that many.
 const LOADS_IN_FLIGHT: usize = 16;
+/// The fragments that go through the epilogue together: enough to overlap their reads, and few enough for the registers.
+const BLOCK_FRAGMENTS: usize = 4;
 
 /// Leaves a warp's sums over a part of a shared tile. The warp that is last to do so gets the whole sums, added in the
 /// order of the columns whoever was last, and `true`.
@@ -45,7 +47,7 @@ pub fn join(sums: &mut Array<F4>, tile: usize, #[comptime] config: Tiled) -> boo
         for fragment in 0..fragments {
             sums[fragment] = F4::new(0.0f32);
         }
-        let together = comptime![(LOADS_IN_FLIGHT / fragments / if config.in_slot { 2 } else { 1 }).max(1)];
+        let together = comptime![(LOADS_IN_FLIGHT / fragments).clamp(1, 8)];
         for start in range_stepped(first, last + 1, together) {
             #[unroll]
             for part in 0..together {
@@ -61,17 +63,10 @@ pub fn join(sums: &mut Array<F4>, tile: usize, #[comptime] config: Tiled) -> boo
     is_last
 }
 
-/// Runs the epilogue on a block of fragments at a time: enough to overlap their reads, and few enough to keep the code short.
+/// Runs the epilogue. The loop over blocks stays rolled, which keeps the code short.
 #[cube]
 pub fn finish(sums: &Array<F4>, place: &Place, #[comptime] config: Tiled) {
-    let most = comptime![if config.in_slot {
-        2
-    } else if config.knob & 2 == 0 {
-        4
-    } else {
-        8
-    }];
-    let size = comptime![config.fragments().min(most)];
+    let size = comptime![config.fragments().min(BLOCK_FRAGMENTS)];
     for block in 0..comptime![config.fragments() / size] {
         let mut fragments = Array::<F4>::new(size);
         #[unroll]

@@ -24,7 +24,7 @@ pub fn copy_weights(pipe: &mut Pipe, #[comptime] config: Tiled) {
     while segment.exists(config) {
         let place = segment.place(config);
         for slice in segment.first..segment.end {
-            if comptime![bulk && config.knob & 1 == 0] {
+            if bulk {
                 if copied < config.weight_stages {
                     pipe.await_shallow_queue();
                 }
