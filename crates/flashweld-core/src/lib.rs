@@ -7,6 +7,7 @@ mod blocks;
 pub mod cache;
 mod error;
 mod kernel_name;
+pub mod kv;
 pub mod layout;
 mod matrix;
 pub mod op;

@@ -5,17 +5,20 @@
 use crate::{
     MatrixShape, Result, Rope, RowOrder,
     attention::{Attention, Dtype, MAX_LENGTH},
+    kv::{DecodeOptions, KvFormat, Recoding, validate_transform},
     layout::GROUP_CODES,
     require,
     sampling::Sampling,
 };
 
-/// The tokens of a KV-cache page. A pool of keys or of values is f16, indexed by page, KV head, token, dimension.
+/// The tokens of a KV-cache page.
 pub const PAGE_TOKENS: usize = 64;
 /// The position of a token that takes no part: it is not cached and sees no key.
 pub const NO_POSITION: u32 = u32::MAX;
 /// The most tokens in one call.
 pub const MAX_TOKENS: usize = 1 << 20;
+/// The most pages that one call recodes.
+pub const MAX_JOBS: usize = 1 << 17;
 /// The largest head dimension.
 pub const MAX_HEAD_DIM: usize = 512;
 /// The most heads.
@@ -41,7 +44,12 @@ pub enum Op {
     Cast { elements: usize, from: Dtype, to: Dtype },
     /// Each token's query attends to cached keys `0..=position`. A token at [`NO_POSITION`] gets zeros, and one whose
     /// position is past its page table, or whose pages are not all in the pool, gets NaN.
-    Attend { tokens: usize, heads: Heads, scale: f32 },
+    Attend { tokens: usize, heads: Heads, scale: f32, options: DecodeOptions },
+    /// Moves pages between pools, by a list of [jobs](crate::kv::JOB_WORDS). One whose source or target is not in its
+    /// pool is skipped, and a page of first tokens that is not in its pool counts as none.
+    Recode { jobs: usize, heads: Heads, format: KvFormat, recoding: Recoding },
+    /// TurboQuant's rotation of each row, or its inverse.
+    Transform { rows: usize, dim: usize, inverse: bool },
     /// Attention for any number of queries.
     Attention(Attention),
     /// Joins two partial attention outputs by their log-sum-exps. A part at -∞ adds nothing, whatever it holds.
@@ -177,9 +185,9 @@ pub struct QkvEpilogue {
     pub bias: bool,
     /// How Q and K are rotated, after the bias.
     pub rope: Option<Rope>,
-    /// Whether K and V go to the paged f16 cache, not to f32 outputs. A token whose position is past its page table,
-    /// or whose page is not in the pool, is not cached.
-    pub cache: bool,
+    /// The format of the cache whose exact pools get K and V, or `None` for f32 outputs. A token whose position is past
+    /// its page table, or whose page is not in the pool, is not cached.
+    pub cache: Option<KvFormat>,
     /// The consecutive tokens that share a row of the page table: 1 when decoding, and all of them for a prompt.
     pub sequence_tokens: usize,
 }
@@ -306,6 +314,8 @@ impl Op {
             Self::RmsNorm { .. } => "RMSNorm",
             Self::Cast { .. } => "cast",
             Self::Attend { .. } => "decode attention",
+            Self::Recode { .. } => "recode",
+            Self::Transform { .. } => "transform",
             Self::Attention(_) => "attention",
             Self::Merge { .. } => "merge attention",
             Self::Embed { .. } => "embed",
@@ -324,7 +334,12 @@ impl Op {
             | Self::Attend { tokens, .. }
             | Self::Embed { tokens, .. }
             | Self::Sample { tokens, .. } => tokens,
-            Self::Cast { .. } | Self::Attention(_) | Self::Merge { .. } | Self::Scan { .. } => 1,
+            Self::Cast { .. }
+            | Self::Recode { .. }
+            | Self::Transform { .. }
+            | Self::Attention(_)
+            | Self::Merge { .. }
+            | Self::Scan { .. } => 1,
         }
     }
 
@@ -351,11 +366,18 @@ impl Op {
                 let one_is_f32 = (from == Dtype::F32) != (to == Dtype::F32);
                 require!(op, one_is_f32, "converts between f32 and a 16-bit type, not from {from:?} to {to:?}");
             }
-            Self::Attend { heads, scale, .. } => {
-                heads.validate(op)?;
-                let dim = heads.dim;
-                require!(op, dim.is_multiple_of(8), "the head dimension must be a multiple of 8, not {dim}");
+            Self::Attend { heads, scale, options, .. } => {
+                options.validate(op, tokens, heads)?;
                 require!(op, scale.is_finite(), "the scale must be finite, not {scale}");
+            }
+            Self::Recode { jobs, heads, format, recoding } => {
+                format.validate(op, heads)?;
+                require!(op, (1..=MAX_JOBS).contains(&jobs), "there must be 1 to {MAX_JOBS} jobs, not {jobs}");
+                require!(op, format.is_coded() || recoding == Recoding::Copy, "{format} has no coded pools");
+            }
+            Self::Transform { rows, dim, .. } => {
+                require!(op, (1..=MAX_LENGTH).contains(&rows), "there must be 1 to {MAX_LENGTH} rows, not {rows}");
+                validate_transform(op, dim)?;
             }
             Self::Attention(ref attention) => attention.validate()?,
             Self::Merge { rows, dim, .. } => {

@@ -6,6 +6,7 @@ use crate::{
     Error, Result,
     attention::{Attention, Keys, MaskKind, Queries},
     backend::Memory,
+    kv::{JOB_WORDS, KvFormat, Side},
     layout::GROUP_CODES,
     op::{Epilogue, Heads, InputForm, Op, QkvEpilogue, SCAN_OUTPUTS},
 };
@@ -46,6 +47,14 @@ pub enum Role {
     Keys,
     /// The values, or their pool.
     Values,
+    /// A second pool of keys: the coded one beside the exact one, or the target of recoding.
+    OtherKeys,
+    /// The same for values.
+    OtherValues,
+    /// The page table of the coded pools.
+    CodedTable,
+    /// The u32 page numbers of each job of recoding.
+    Jobs,
     /// The f32 logarithm of each softmax's denominator.
     LogSumExp,
     /// The u32 start of each sequence's packed queries, and the end of the last.
@@ -75,7 +84,7 @@ pub enum Role {
 }
 
 impl Role {
-    const COUNT: usize = 31;
+    const COUNT: usize = 35;
 
     const fn slot(self) -> usize {
         match self {
@@ -106,6 +115,10 @@ impl Role {
             Self::Staged => 28,
             Self::Factors => 29,
             Self::Seeds => 30,
+            Self::OtherKeys => 31,
+            Self::OtherValues => 32,
+            Self::CodedTable => 33,
+            Self::Jobs => 34,
         }
     }
 
@@ -143,6 +156,10 @@ impl Role {
             "staged activations",
             "staged factors",
             "seeds",
+            "coded or target keys",
+            "coded or target values",
+            "coded page_table",
+            "jobs",
         ];
         NAMES[self.slot()]
     }
@@ -176,8 +193,14 @@ impl Span {
 }
 
 /// The spans of one call, by role. Indexing panics on a role that the op does not have.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Operands([Option<Span>; Role::COUNT]);
+
+impl Default for Operands {
+    fn default() -> Self {
+        Self([const { None }; Role::COUNT])
+    }
+}
 
 impl Operands {
     /// Gives a role its span.
@@ -236,9 +259,9 @@ impl Need {
         Self { role, element_bytes, elements, fit: Fit::AtLeast }
     }
 
-    /// Whether this is one of two pools, which must be equally long.
-    pub fn is_value_pool(&self) -> bool {
-        self.role == Role::Values && self.fit == Fit::Multiple
+    /// The pages of a pool whose span has passed [`Need::check`].
+    pub fn pages(&self, span: &Span) -> Option<usize> {
+        (self.fit == Fit::Multiple).then(|| span.bytes / (self.element_bytes * self.elements))
     }
 
     /// Refuses a length that the op's sizes make too long to index.
@@ -306,10 +329,24 @@ impl Op {
                     Need::exactly(Role::Output, to.bytes(), elements),
                 ]
             }
-            Self::Attend { heads, .. } => {
-                let width = heads.widths()[0];
-                let own = [floats(Role::Input, width), floats(Role::Output, width), floats(Role::Positions, 1)];
-                [own, cache_needs(heads, tokens)].concat()
+            Self::Attend { heads, options, .. } => {
+                let (width, sequences) = (heads.widths()[0], tokens / options.sequence_tokens);
+                let mut needs =
+                    vec![floats(Role::Input, width), floats(Role::Output, width), floats(Role::Positions, 1)];
+                needs.extend(cache_needs(options.format, heads, sequences));
+                if options.format.is_coded() {
+                    needs.extend(pool_needs(POOLS[1], options.format, heads));
+                    needs.push(Need::words(Role::CodedTable, sequences).repeated());
+                }
+                needs.extend(options.sinks.then(|| Need::words(Role::Sinks, heads.query)));
+                needs
+            }
+            Self::Recode { jobs, heads, format, recoding } => (POOLS.into_iter().zip(recoding.formats(format)))
+                .flat_map(|(roles, format)| pool_needs(roles, format, heads))
+                .chain([Need::words(Role::Jobs, jobs * JOB_WORDS)])
+                .collect(),
+            Self::Transform { rows, dim, .. } => {
+                [Role::Input, Role::Output].map(|role| Need::words(role, rows * dim)).into()
             }
             Self::Attention(ref attention) => attention_needs(attention),
             Self::Merge { dtype, rows, dim } => {
@@ -361,9 +398,9 @@ fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {
     if let Epilogue::Qkv(QkvEpilogue { heads, bias, rope, cache, sequence_tokens }) = epilogue {
         needs.extend(bias.then(|| Need::words(Role::Bias, heads.widths().iter().sum())));
         needs.extend(rope.map(|rope| Need::words(Role::Turns, rope.rotary_dim / 2)));
-        needs.extend((cache || rope.is_some()).then(|| Need::words(Role::Positions, tokens)));
-        if cache {
-            needs.extend(cache_needs(heads, tokens / sequence_tokens));
+        needs.extend((cache.is_some() || rope.is_some()).then(|| Need::words(Role::Positions, tokens)));
+        if let Some(format) = cache {
+            needs.extend(cache_needs(format, heads, tokens / sequence_tokens));
         } else {
             needs.extend([Role::Keys, Role::Values].map(|role| Need::words(role, tokens * heads.widths()[1])));
         }
@@ -371,8 +408,15 @@ fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {
     needs
 }
 
-/// The two pools hold the same number of pages, which the caller checks.
-fn cache_needs(heads: Heads, table_rows: usize) -> [Need; 3] {
-    let pool = |role| Need::exactly(role, 2, heads.page_elements()).repeated();
-    [pool(Role::Keys), pool(Role::Values), Need::words(Role::PageTable, table_rows).repeated()]
+/// The pairs of pools, which must each have the same number of pages. The caller checks that.
+pub const POOLS: [[Role; 2]; 2] = [[Role::Keys, Role::Values], [Role::OtherKeys, Role::OtherValues]];
+
+/// Pools count two bytes as an element.
+fn pool_needs(roles: [Role; 2], format: KvFormat, heads: Heads) -> [Need; 2] {
+    Side::BOTH.map(|side| Need::exactly(roles[side as usize], 2, format.page_bytes(side, heads) / 2).repeated())
+}
+
+fn cache_needs(format: KvFormat, heads: Heads, sequences: usize) -> [Need; 3] {
+    let [keys, values] = pool_needs(POOLS[0], format.exact(), heads);
+    [keys, values, Need::words(Role::PageTable, sequences).repeated()]
 }

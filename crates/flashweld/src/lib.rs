@@ -34,7 +34,8 @@
 //! | [`GateUp`] | RMSNorm, the gate and up projections, and SwiGLU or GeGLU |
 //! | [`Attention`] | Flash attention with any masks, lengths and layouts, planned by [`Plan::attention`] |
 //! | [`MergeAttention`] | Attention over two sets of keys, from the results over each |
-//! | [`DecodeAttention`] | One query a token over a paged f16 cache |
+//! | [`DecodeAttention`] | 1 to 16 queries a sequence over a paged cache, 16-bit or TurboQuant |
+//! | [`Recode`], [`Transform`] | Pages to TurboQuant and back, and its rotation on its own |
 //! | [`Quantize`] | Activations to Q8_1, which the projections also accept |
 //! | [`RmsNorm`], [`Gate`], [`RopeCache`] | The parts of the fused ops, on their own |
 //! | [`Cast`] | f32 to a 16-bit type and back, around [`Attention`] |
@@ -58,6 +59,7 @@ pub use flashweld_core::{
         Switch, Window,
     },
     backend::{DeviceInfo, DeviceKind},
+    kv::{DecodeOptions, FIRST_TOKENS, KvCode, KvFormat, NO_PAGE, Recoding, Side},
     op::{
         Activation, Epilogue, Heads, InputForm, MatmulKernel, NO_POSITION, PAGE_TOKENS, Projection, QkvEpilogue,
         Rounding, Tiling,

@@ -4,7 +4,7 @@ use bytemuck::Pod;
 use flashweld_core::{
     backend::{Call, Kernel},
     op::Op,
-    operand::{COUNTER_BYTES, Need, Operands, Role},
+    operand::{COUNTER_BYTES, Need, Operands, POOLS, Role},
 };
 
 use crate::{Buffer, Device, Error, MatmulKernel, Projection, Result, Rounding, Stream, View};
@@ -136,12 +136,13 @@ impl Binder<'_> {
         if let Some(need) = self.needs.iter().find(|need| operands.get(need.role).is_none()) {
             return Err(self.refuse(need.role, "is missing, and the descriptor needs it".into()));
         }
-        if let (Some(keys), Some(values)) = (operands.get(Role::Keys), operands.get(Role::Values))
-            && keys.bytes != values.bytes
-            && self.needs.iter().any(Need::is_value_pool)
-        {
-            let reason = format!("has {} bytes, but `keys` has {}", values.bytes, keys.bytes);
-            return Err(self.refuse(Role::Values, reason));
+        for roles in POOLS {
+            let pages = |role| self.needs.iter().find(|need| need.role == role)?.pages(&operands[role]);
+            if let [Some(keys), Some(values)] = roles.map(pages)
+                && keys != values
+            {
+                return Err(self.refuse(roles[1], format!("has {values} pages, but `{}` has {keys}", roles[0].name())));
+            }
         }
         // SAFETY: every need is met by an aligned span of this device, and written operands were borrowed mutably.
         unsafe { stream.submit(std::slice::from_ref(&self.call)) }

@@ -1,45 +1,62 @@
 use flashweld_core::{op::Op, operand::Role};
 
-use crate::{Device, Heads, Plan, Result, Stream, View, ViewMut, Workspace, f16};
+use crate::{DecodeOptions, Device, Heads, Plan, Result, Stream, View, ViewMut, Workspace};
 
-/// Attention of one query a token over a paged f16 cache: `softmax(scale * q · keys) × values`.
+/// Attention of a few queries a sequence over a paged cache: `softmax(scale * q · keys) × values`.
 ///
 /// A token at position `p` sees keys `0..=p` of its sequence. Positions and page tables are read on the device, so one
-/// plan, and one captured graph, serves every length. A token at [`crate::NO_POSITION`] gets zeros. One whose position
-/// is past its row of the table, or whose pages are not all in the pool, gets NaN.
+/// plan, and one captured graph, serves every length. A token at [`crate::NO_POSITION`] gets zeros. If a position is
+/// past its row of a table, or a page that it needs is not in its pool, the sequence's tokens may all get NaN, and that
+/// one does.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct DecodeAttention {
-    /// The queries. They may belong to different sequences, or be consecutive tokens of one.
+    /// The queries of all the sequences.
     pub tokens: usize,
-    /// The heads. Their dimension is a multiple of 8.
+    /// The heads. Their dimension is a multiple of 8, and of 16 in a coded cache.
     pub heads: Heads,
-    /// Multiplies each score. On CUDA a query times the scale must be within f16's range, as the keys are.
+    /// Multiplies each score. On CUDA a query times the scale must be within f16's range, unless the keys are bf16.
     pub scale: f32,
+    /// The cache's format, the queries of a sequence, and what changes the scores.
+    pub options: DecodeOptions,
 }
 
-/// One layer's cache. A pool holds any number of pages, and is indexed by page, KV head, token within the page
-/// ([`crate::PAGE_TOKENS`]) and dimension. Slots past a token's position may hold anything, NaN included.
+/// Two pools with the same number of pages, and where each sequence's are.
+#[derive(Clone, Copy)]
+pub struct Pools<'a> {
+    /// The pool of keys, of [`crate::KvFormat::page_bytes`] a page.
+    pub keys: View<'a, u8>,
+    /// The pool of values.
+    pub values: View<'a, u8>,
+    /// An equally long row of page numbers for each sequence.
+    pub page_table: View<'a, u32>,
+}
+
+/// One layer's cache.
 #[derive(Clone, Copy)]
 pub struct PagedKv<'a> {
-    /// The pool of keys.
-    pub keys: View<'a, f16>,
-    /// The pool of values, as long as that of keys.
-    pub values: View<'a, f16>,
-    /// An equally long row for each token. Entry `i` is the page of positions `64 * i..64 * (i + 1)`.
-    pub page_table: View<'a, u32>,
+    /// 16-bit elements, indexed by page, KV head, token within the page ([`crate::PAGE_TOKENS`]) and dimension. Entry
+    /// `i` of a row is the page of positions `64 * i..64 * (i + 1)`. Slots past a sequence's last position may hold
+    /// anything, NaN included. In a coded format only the entries of the queries' own pages are read.
+    pub exact: Pools<'a>,
+    /// What [`crate::Recode`] wrote, exactly if the format is coded. Entry 0 of a row is the page of the first four
+    /// tokens, and entry `i + 1` is page `i`. Only the pages before a query's own are read.
+    pub coded: Option<Pools<'a>>,
     /// Each token's position in its sequence.
     pub positions: View<'a, u32>,
+    /// Each head's sink, exactly if the options ask for them.
+    pub sinks: Option<View<'a, f32>>,
 }
 
 impl DecodeAttention {
-    /// Attention with the usual scale of `1 / sqrt(dim)`.
+    /// One query a sequence over an f16 cache, with the usual scale of `1 / sqrt(dim)`.
     pub fn new(heads: Heads, tokens: usize) -> Self {
-        Self { tokens, heads, scale: (heads.dim as f32).sqrt().recip() }
+        Self { tokens, heads, scale: (heads.dim as f32).sqrt().recip(), options: DecodeOptions::PLAIN }
     }
 
     /// Validates the descriptor and compiles its kernel.
     pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
-        Plan::new(device, self, &Op::Attend { tokens: self.tokens, heads: self.heads, scale: self.scale })
+        let Self { tokens, heads, scale, options } = self;
+        Plan::new(device, self, &Op::Attend { tokens, heads, scale, options })
     }
 }
 
@@ -55,10 +72,14 @@ impl Plan<DecodeAttention> {
     ) -> Result<()> {
         self.bind()
             .add(Role::Input, queries)?
-            .add(Role::Keys, cache.keys)?
-            .add(Role::Values, cache.values)?
-            .add(Role::PageTable, cache.page_table)?
+            .add(Role::Keys, cache.exact.keys)?
+            .add(Role::Values, cache.exact.values)?
+            .add(Role::PageTable, cache.exact.page_table)?
+            .add_some(Role::OtherKeys, cache.coded.map(|coded| coded.keys))?
+            .add_some(Role::OtherValues, cache.coded.map(|coded| coded.values))?
+            .add_some(Role::CodedTable, cache.coded.map(|coded| coded.page_table))?
             .add(Role::Positions, cache.positions)?
+            .add_some(Role::Sinks, cache.sinks)?
             .add(Role::Output, output.as_view())?
             .run_with(stream, workspace)
     }

@@ -5,15 +5,17 @@ mod attention;
 mod decode_attention;
 mod gate_up;
 mod matmul;
+mod pages;
 mod qkv;
 mod scan;
 mod tokens;
 
 pub use activations::{Cast, Input, Quantize, RmsNorm};
 pub use attention::{AttentionViews, MergeAttention, attention};
-pub use decode_attention::{DecodeAttention, PagedKv};
+pub use decode_attention::{DecodeAttention, PagedKv, Pools};
 pub use gate_up::{Gate, GateUp};
 pub use matmul::{Matmul, matmul};
+pub use pages::{Recode, Transform};
 pub use qkv::{KvOutput, Qkv, QkvViews, RopeCache};
 pub use scan::Scan;
 pub use tokens::{Embed, Sample};

@@ -5,7 +5,7 @@ use flashweld_core::{
 
 use crate::{
     Device, Input, InputForm, MatmulKernel, MatrixShape, Plan, QkvEpilogue, QkvWeights, Result, RopeFrequencies,
-    Stream, View, ViewMut, Workspace, f16, plan::Binder,
+    Stream, View, ViewMut, Workspace, plan::Binder,
 };
 
 /// Everything before attention in one launch: RMSNorm, the Q, K and V projections, bias, RoPE and the cache write.
@@ -47,13 +47,13 @@ pub enum KvOutput<'a> {
         /// Gets the values.
         values: ViewMut<'a, f32>,
     },
-    /// Into each token's slot of a cache laid out as [`crate::PagedKv`] says. A token whose position is past its row
+    /// Into each token's slot of the [exact pools](crate::PagedKv::exact) of a cache. A token whose position is past its row
     /// of the table, or whose page is not in the pool, is not written.
     Cache {
         /// The pool of keys.
-        keys: ViewMut<'a, f16>,
+        keys: ViewMut<'a, u8>,
         /// The pool of values.
-        values: ViewMut<'a, f16>,
+        values: ViewMut<'a, u8>,
         /// A row of page numbers for every [`QkvEpilogue::sequence_tokens`] tokens.
         page_table: View<'a, u32>,
     },
@@ -66,7 +66,7 @@ impl QkvViews<'_> {
             .add_some(Role::Turns, self.frequencies.map(|frequencies| frequencies.0.view()))?
             .add_some(Role::Positions, self.positions)?
             .add(Role::Output, self.queries.as_view())?;
-        match (&self.kv, epilogue.cache) {
+        match (&self.kv, epilogue.cache.is_some()) {
             (KvOutput::Floats { keys, values }, false) => {
                 binder.add(Role::Keys, keys.as_view())?.add(Role::Values, values.as_view())?
             }
@@ -75,7 +75,7 @@ impl QkvViews<'_> {
                 .add(Role::Values, values.as_view())?
                 .add(Role::PageTable, *page_table)?,
             (_, cache) => {
-                let needed = if cache { "Cache" } else { "Floats" };
+                let (needed, cache) = if cache { ("Cache", "set") } else { ("Floats", "`None`") };
                 return Err(binder.refuse(Role::Keys, format!("must be `KvOutput::{needed}`, as `cache` is {cache}")));
             }
         };
