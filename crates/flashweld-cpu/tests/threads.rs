@@ -6,6 +6,7 @@ use flashweld_core::{
     Matrix, MatrixShape, RowOrder, WeightType,
     attention::{Algorithm, Attention, Dtype, Switch, Window},
     backend::{Backend, Call},
+    kv::DecodeOptions,
     op::{Activation, Epilogue, Heads, InputForm, MatmulKernel, Op, Projection, Tiling},
     operand::{Operands, Role, Span},
     pack,
@@ -84,7 +85,12 @@ fn attention(device: &dyn Backend, tokens: &[u32]) -> Call {
         (Role::PageTable, upload(device, &Vec::from_iter(0..pages as u32).repeat(tokens.len()))),
         (Role::Positions, upload(device, &Vec::from_iter(tokens.iter().map(|token| token * 401)))),
     ];
-    call(device, &Op::Attend { tokens: tokens.len(), heads, scale: 0.5 }, given, queries.len())
+    call(
+        device,
+        &Op::Attend { tokens: tokens.len(), heads, scale: 0.5, options: DecodeOptions::PLAIN },
+        given,
+        queries.len(),
+    )
 }
 
 #[test]

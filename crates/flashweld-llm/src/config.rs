@@ -2,7 +2,7 @@
 
 use std::{f64::consts::TAU, path::Path};
 
-use flashweld::{Heads, QkvEpilogue, Rope};
+use flashweld::{Heads, KvFormat, QkvEpilogue, Rope};
 
 use crate::{Error, Result, error::ensure};
 
@@ -86,7 +86,13 @@ impl Config {
     }
 
     pub(crate) fn qkv_epilogue(&self) -> QkvEpilogue {
-        QkvEpilogue { heads: self.heads, bias: self.qkv_bias, rope: Some(self.rope), cache: true, sequence_tokens: 1 }
+        QkvEpilogue {
+            heads: self.heads,
+            bias: self.qkv_bias,
+            rope: Some(self.rope),
+            cache: Some(KvFormat::F16),
+            sequence_tokens: 1,
+        }
     }
 
     /// Refuses values that no tensor's shape would contradict.

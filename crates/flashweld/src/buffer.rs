@@ -17,9 +17,12 @@ pub struct Buffer<T> {
 /// A borrowed range of a [`Buffer`], to be read.
 #[derive(Clone, Copy)]
 pub struct View<'a, T> {
-    buffer: &'a Buffer<T>,
-    start: usize,
+    device: &'a Device,
+    memory: &'a Arc<dyn Memory>,
+    /// In bytes.
+    offset: usize,
     len: usize,
+    element: PhantomData<T>,
 }
 
 /// A borrowed range of a [`Buffer`], to be written.
@@ -72,7 +75,7 @@ impl<T: Pod> Buffer<T> {
 
     /// All of it, to be read.
     pub fn view(&self) -> View<'_, T> {
-        View { buffer: self, start: 0, len: self.len }
+        View { device: &self.device, memory: &self.memory, offset: 0, len: self.len, element: PhantomData }
     }
 
     /// All of it, to be written.
@@ -82,11 +85,7 @@ impl<T: Pod> Buffer<T> {
 
     /// A range of it, to be read. Ops need it to start at a multiple of [`crate::DeviceInfo::alignment`] bytes.
     pub fn slice(&self, range: Range<usize>) -> Result<View<'_, T>> {
-        if range.start > range.end || range.end > self.len {
-            let reason = format!("is {range:?}, and the buffer has {} elements", self.len);
-            return Err(Error::Operand { op: "slice", operand: "range", reason });
-        }
-        Ok(View { buffer: self, start: range.start, len: range.len() })
+        self.view().slice(range)
     }
 
     /// A range of it, to be written.
@@ -95,7 +94,7 @@ impl<T: Pod> Buffer<T> {
     }
 }
 
-impl<T: Pod> View<'_, T> {
+impl<'a, T: Pod> View<'a, T> {
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -106,17 +105,52 @@ impl<T: Pod> View<'_, T> {
         self.len == 0
     }
 
+    /// A range of it.
+    pub fn slice(self, range: Range<usize>) -> Result<Self> {
+        if range.start > range.end || range.end > self.len {
+            let reason = format!("is {range:?}, and the buffer has {} elements", self.len);
+            return Err(Error::Operand { op: "slice", operand: "range", reason });
+        }
+        Ok(Self { offset: self.offset + range.start * size_of::<T>(), len: range.len(), ..self })
+    }
+
+    /// The same bytes, as all the whole elements of another type that they hold.
+    pub fn cast<U: Pod>(self) -> View<'a, U> {
+        const { assert!(size_of::<U>() > 0) };
+        let Self { device, memory, offset, len, .. } = self;
+        View { device, memory, offset, len: len * size_of::<T>() / size_of::<U>(), element: PhantomData }
+    }
+
     /// The bytes of the view, if it is on `device`.
     pub(crate) fn span_on(&self, device: &Device, op: &'static str, operand: &'static str) -> Result<Span> {
-        device.require_own(&self.buffer.device, op, operand)?;
-        let (offset, bytes) = (self.start * size_of::<T>(), self.len * size_of::<T>());
-        Ok(Span { memory: self.buffer.memory.clone(), offset, bytes })
+        device.require_own(self.device, op, operand)?;
+        Ok(Span { memory: self.memory.clone(), offset: self.offset, bytes: self.len * size_of::<T>() })
     }
 }
 
-impl<T: Pod> ViewMut<'_, T> {
+impl<'a, T: Pod> ViewMut<'a, T> {
     /// The same range, to be read.
     pub fn as_view(&self) -> View<'_, T> {
         self.0
+    }
+
+    /// The same range for a shorter time, after which this view can be used again.
+    pub fn reborrow(&mut self) -> ViewMut<'_, T> {
+        ViewMut(self.0)
+    }
+
+    /// A range of it.
+    pub fn slice(self, range: Range<usize>) -> Result<Self> {
+        self.0.slice(range).map(Self)
+    }
+
+    /// Its elements before `middle`, and the rest.
+    pub fn split_at(self, middle: usize) -> Result<[Self; 2]> {
+        Ok([self.0.slice(0..middle)?, self.0.slice(middle..self.0.len)?].map(Self))
+    }
+
+    /// The same bytes, as [`View::cast`] gives them.
+    pub fn cast<U: Pod>(self) -> ViewMut<'a, U> {
+        ViewMut(self.0.cast())
     }
 }

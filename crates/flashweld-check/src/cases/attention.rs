@@ -1,4 +1,4 @@
-use flashweld::{DecodeAttention, Heads, PAGE_TOKENS, Plan};
+use flashweld::{DecodeAttention, DecodeOptions, Heads, PAGE_TOKENS, Plan};
 
 use super::{HUGE_BATCH, heads_label, pages_past_i32, unless_too_large};
 use crate::{Approx, Case, Failure, Rig, data::HostCache};
@@ -6,7 +6,8 @@ use crate::{Approx, Case, Failure, Rig, data::HostCache};
 /// Spreads the scores enough that a few keys stand out and the running maximum keeps changing.
 const QUERY_SIZE: f32 = 2.0;
 /// The descriptor that most cases with a known answer share.
-pub(super) const SMALL: DecodeAttention = DecodeAttention { tokens: 3, heads: heads(2, 1, 64), scale: 1.0 };
+pub(super) const SMALL: DecodeAttention =
+    DecodeAttention { tokens: 3, heads: heads(2, 1, 64), scale: 1.0, options: DecodeOptions::PLAIN };
 
 pub(super) const fn heads(query: usize, kv: usize, dim: usize) -> Heads {
     Heads { query, kv, dim }
@@ -51,7 +52,7 @@ pub(super) fn random_case(heads: Heads, runs: Vec<Vec<usize>>) -> Case {
 
 /// Attends to each cache in turn, with random queries and one workspace.
 fn check(rig: &mut Rig, plan: &Plan<DecodeAttention>, caches: &[HostCache], skipped: usize) -> Result<(), Failure> {
-    let DecodeAttention { tokens, heads, scale } = *plan.descriptor();
+    let DecodeAttention { tokens, heads, scale, .. } = *plan.descriptor();
     let mut workspace = rig.workspace(plan.workspace_bytes())?;
     for (run, cache) in caches.iter().enumerate() {
         let queries: Vec<f32> = (0..tokens * heads.widths()[0]).map(|_| QUERY_SIZE * rig.random.bell()).collect();
@@ -158,7 +159,12 @@ fn known_answers() -> [Known; 7] {
         },
         Known {
             what: "the last of 80 dimensions",
-            descriptor: DecodeAttention { tokens: 1, heads: heads(1, 1, 80), scale: 1.0 },
+            descriptor: DecodeAttention {
+                tokens: 1,
+                heads: heads(1, 1, 80),
+                scale: 1.0,
+                options: DecodeOptions::PLAIN,
+            },
             lengths: &[2],
             query: |dim| f32::from(dim == 79),
             key: |[position, _, dim]| if (position, dim) == (1, 79) { 3f32.ln() } else { 0.0 },
@@ -177,7 +183,7 @@ impl Known {
     fn check(self, rig: &mut Rig, plan: &Plan<DecodeAttention>) -> Result<(), Failure> {
         // Storing ln 3 as f16 moves its answer by 5e-6.
         const ANSWER_ERROR: f64 = 2e-5;
-        let DecodeAttention { tokens, heads, scale } = self.descriptor;
+        let DecodeAttention { tokens, heads, scale, .. } = self.descriptor;
         let cache =
             HostCache::new(heads, self.lengths, &mut rig.random, |_, at| (self.key)(at), |_, at| (self.value)(at));
         let elements = 0..tokens * heads.widths()[0];

@@ -1,6 +1,6 @@
 use flashweld::{
-    DecodeAttention, Device, Embed, GateUp, Input, KvOutput, Matmul, MatrixShape, PAGE_TOKENS, PagedKv, Plan, Qkv,
-    QkvViews, QkvWeights, Readback, RopeFrequencies, RopePairing, Sample, Sampling, WeightType::*, f16,
+    DecodeAttention, Device, Embed, GateUp, Input, KvOutput, Matmul, MatrixShape, PAGE_TOKENS, PagedKv, Plan, Pools,
+    Qkv, QkvViews, QkvWeights, Readback, RopeFrequencies, RopePairing, Sample, Sampling, WeightType::*, f16,
 };
 
 use super::{NORMED, attention::SMALL, qkv, same_bits};
@@ -113,7 +113,7 @@ fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
         let (mut id, mut position) = (rig.upload(&[3u32])?, rig.upload(&[0u32])?);
         let [mut hidden, mut queries, mut attended] = [rig.output(HIDDEN)?, rig.output(HIDDEN)?, rig.output(HIDDEN)?];
         let (mut gated, mut logits) = (rig.output(FEED_FORWARD)?, rig.output(VOCABULARY)?);
-        let (mut keys, mut values) = (rig.output(pool_len)?, rig.output(pool_len)?);
+        let (mut keys, mut values) = (rig.output::<f16>(pool_len)?, rig.output::<f16>(pool_len)?);
         let launched = |launch: flashweld::Result<()>| if replayed { launch } else { launch.and(stream.synchronize()) };
         let mut run_step = || {
             let workspace = &mut workspace;
@@ -123,12 +123,17 @@ fn check_replays(rig: &mut Rig, step: &Step) -> Result<(), Failure> {
                 frequencies: frequencies.as_ref(),
                 positions: Some(position.view()),
                 queries: queries.view_mut(),
-                kv: KvOutput::Cache { keys: keys.view_mut(), values: values.view_mut(), page_table: page_table.view() },
+                kv: KvOutput::Cache {
+                    keys: keys.view_mut().cast(),
+                    values: values.view_mut().cast(),
+                    page_table: page_table.view(),
+                },
             };
             let normed = Input::Normed { input: hidden.view(), norm: norm.view() };
             launched(step.qkv.run(stream, &qkv, normed, views, workspace))?;
             let (page_table, positions) = (page_table.view(), position.view());
-            let cache = PagedKv { keys: keys.view(), values: values.view(), page_table, positions };
+            let exact = Pools { keys: keys.view().cast(), values: values.view().cast(), page_table };
+            let cache = PagedKv { exact, coded: None, positions, sinks: None };
             launched(step.attention.run(stream, queries.view(), cache, attended.view_mut(), workspace))?;
             launched(step.output.run(stream, &output, attended.view().into(), hidden.view_mut(), workspace))?;
             let normed = Input::Normed { input: hidden.view(), norm: norm.view() };

@@ -1,7 +1,7 @@
 use flashweld::{
     Heads,
     InputForm::{Float, Quantized},
-    KvOutput,
+    KvFormat, KvOutput,
     MatmulKernel::{Auto, Portable},
     MatrixShape, NO_POSITION, Plan, Qkv, QkvEpilogue, QkvViews, QkvWeights, Rope, RopeCache, RopeFrequencies,
     RopePairing::{self, Adjacent, Halves},
@@ -85,7 +85,13 @@ pub(super) fn cases() -> Vec<Case> {
 pub(super) fn epilogue(heads: [usize; 3], rope: Option<(RopePairing, usize)>, bias: bool, cache: bool) -> QkvEpilogue {
     let [query, kv, dim] = heads;
     let rope = rope.map(|(pairing, rotary_dim)| Rope { pairing, rotary_dim });
-    QkvEpilogue { heads: Heads { query, kv, dim }, bias, rope, cache, sequence_tokens: 1 }
+    QkvEpilogue {
+        heads: Heads { query, kv, dim },
+        bias,
+        rope,
+        cache: cache.then_some(KvFormat::F16),
+        sequence_tokens: 1,
+    }
 }
 
 pub(super) fn shapes(types: [WeightType; 3], columns: usize, heads: Heads) -> [MatrixShape; 3] {
@@ -113,8 +119,11 @@ fn rope_case(descriptor: RopeCache) -> Case {
 fn label(epilogue: QkvEpilogue) -> String {
     let rope = epilogue.rope.map(|rope| format!(" {:?}={}", rope.pairing, rope.rotary_dim).to_lowercase());
     let sequences = format!("sequence-tokens={}", epilogue.sequence_tokens);
-    let options =
-        flags([(epilogue.bias, "bias"), (epilogue.cache, "cache"), (epilogue.sequence_tokens > 1, &sequences)]);
+    let options = flags([
+        (epilogue.bias, "bias"),
+        (epilogue.cache.is_some(), "cache"),
+        (epilogue.sequence_tokens > 1, &sequences),
+    ]);
     format!("{}{}{options}", heads_label(epilogue.heads), rope.unwrap_or_default())
 }
 

@@ -1,4 +1,4 @@
-use flashweld::{Heads, NO_POSITION, PAGE_TOKENS, PagedKv, f16};
+use flashweld::{Heads, NO_POSITION, PAGE_TOKENS, PagedKv, Pools, f16};
 use rayon::prelude::*;
 
 use super::Random;
@@ -110,12 +110,9 @@ impl HostCache {
 impl DeviceCache {
     /// The cache, as attention takes it.
     pub fn view(&self) -> PagedKv<'_> {
-        PagedKv {
-            keys: self.keys.view(),
-            values: self.values.view(),
-            page_table: self.page_table.view(),
-            positions: self.positions.view(),
-        }
+        let (keys, values) = (self.keys.view().cast(), self.values.view().cast());
+        let exact = Pools { keys, values, page_table: self.page_table.view() };
+        PagedKv { exact, coded: None, positions: self.positions.view(), sinks: None }
     }
 }
 

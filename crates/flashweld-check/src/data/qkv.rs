@@ -83,7 +83,7 @@ impl QkvOperands {
         let places: Vec<_> = (0..tokens).map(|token| (placements[token].position(), page(token))).collect();
         table.iter_mut().for_each(|page| *page = page.saturating_add(skipped_pages as u32));
 
-        let kv = if epilogue.cache {
+        let kv = if epilogue.cache.is_some() {
             let before = rig.random.bells(pages.len() * heads.page_elements());
             let before: Vec<f16> = before.into_iter().map(f16::from_f32).collect();
             let pool = || rig.upload_after(skipped_pages * heads.page_elements(), &before);
@@ -110,13 +110,15 @@ impl QkvOperands {
         QkvViews {
             bias: bias.then(|| self.device_bias.view()),
             frequencies: self.device_frequencies.as_ref(),
-            positions: (cache || rope.is_some()).then(|| self.positions.view()),
+            positions: (cache.is_some() || rope.is_some()).then(|| self.positions.view()),
             queries: self.queries.view_mut(),
             kv: match &mut self.kv {
                 Kv::Floats([keys, values]) => KvOutput::Floats { keys: keys.view_mut(), values: values.view_mut() },
-                Kv::Cache { pools: [keys, values], page_table, .. } => {
-                    KvOutput::Cache { keys: keys.view_mut(), values: values.view_mut(), page_table: page_table.view() }
-                }
+                Kv::Cache { pools: [keys, values], page_table, .. } => KvOutput::Cache {
+                    keys: keys.view_mut().cast(),
+                    values: values.view_mut().cast(),
+                    page_table: page_table.view(),
+                },
             },
         }
     }

@@ -4,8 +4,8 @@ mod attention;
 
 use flashweld::{
     Buffer, DecodeAttention, Device, DeviceKind, Error, Heads, Input, InputForm, Matmul, MatmulKernel, Matrix,
-    MatrixShape, PagedKv, Plan, Quantize, Result, Sample, Sampling, Stream, View, WeightType, Weights, Workspace, f16,
-    matmul,
+    MatrixShape, PagedKv, Plan, Pools, Quantize, Result, Sample, Sampling, Stream, View, WeightType, Weights,
+    Workspace, f16, matmul,
 };
 use flashweld_check::data::HostMatrix;
 
@@ -123,9 +123,9 @@ fn attention_checks_its_workspace_and_pools() {
     let (queries, zero) = (ones.zeros(256), ones.zeros(1));
     let (page, needed) = (heads.page_elements(), plan.workspace_bytes());
     let attend = |key_len, value_len, workspace_bytes| {
-        let (keys, values) = (ones.zeros::<f16>(key_len), ones.zeros(value_len));
-        let cache =
-            PagedKv { keys: keys.view(), values: values.view(), page_table: zero.view(), positions: zero.view() };
+        let (keys, values) = (ones.zeros::<f16>(key_len), ones.zeros::<f16>(value_len));
+        let exact = Pools { keys: keys.view().cast(), values: values.view().cast(), page_table: zero.view() };
+        let cache = PagedKv { exact, coded: None, positions: zero.view(), sinks: None };
         let mut workspace = Workspace::new(&ones.device, workspace_bytes)?;
         plan.run(&ones.stream, queries.view(), cache, ones.zeros(256).view_mut(), &mut workspace)
     };
@@ -133,7 +133,7 @@ fn attention_checks_its_workspace_and_pools() {
     let small = Error::Length { op: "decode attention", operand: "workspace", expected: needed, actual: needed - 1 };
     assert_eq!(attend(page, page, needed - 1), Err(small));
     assert_operand_error(attend(page + 1, page + 1, needed), "keys", "multiple of 4096");
-    assert_operand_error(attend(2 * page, page, needed), "values", "`keys` has 16384");
+    assert_operand_error(attend(2 * page, page, needed), "values", "1 pages, but `keys` has 2");
 }
 
 #[test]

@@ -52,7 +52,7 @@ fn cache_bytes(attention: &DecodeAttention, length: usize) -> usize {
 }
 
 fn measure(meter: &Meter, rig: &mut Rig, plan: &Plan<DecodeAttention>, length: usize) -> anyhow::Result<()> {
-    let DecodeAttention { tokens, heads, scale } = *plan.descriptor();
+    let DecodeAttention { tokens, heads, scale, .. } = *plan.descriptor();
     let (Heads { query, kv, dim }, query_width) = (heads, heads.widths()[0]);
     let work = Work {
         label: format!("decode {query}/{kv} × {dim}, {length} keys, n={tokens}"),

@@ -1,6 +1,8 @@
 //! `flashweld bench fused`.
 
-use flashweld::{Device, GateUp, Heads, InputForm, MatrixShape, Qkv, QkvEpilogue, Rope, RopePairing, WeightType};
+use flashweld::{
+    Device, GateUp, Heads, InputForm, KvFormat, MatrixShape, Qkv, QkvEpilogue, Rope, RopePairing, WeightType,
+};
 
 use super::projections::{self, Options};
 
@@ -34,7 +36,7 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
     let heads = Heads { query: args.heads, kv: args.kv_heads, dim: args.head_dim };
     heads.validate("QKV")?;
     let rope = Some(Rope { pairing: RopePairing::Halves, rotary_dim: heads.dim });
-    let epilogue = QkvEpilogue { heads, bias: true, rope, cache: true, sequence_tokens: 1 };
+    let epilogue = QkvEpilogue { heads, bias: true, rope, cache: Some(KvFormat::F16), sequence_tokens: 1 };
     let layers = |&weight_type| {
         let matrix = |rows| MatrixShape::new(weight_type, rows, args.hidden);
         let qkv = Qkv { input: NORMED, ..Qkv::new(heads.widths().map(matrix), 1, epilogue) };

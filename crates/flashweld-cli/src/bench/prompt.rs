@@ -46,7 +46,7 @@ impl Prompt {
             frequencies: self.frequencies.1.as_ref(),
             positions: Some(self.positions.slice(0..tokens)?),
             queries,
-            kv: KvOutput::Cache { keys, values, page_table: self.page_table.view() },
+            kv: KvOutput::Cache { keys: keys.cast(), values: values.cast(), page_table: self.page_table.view() },
         })
     }
 

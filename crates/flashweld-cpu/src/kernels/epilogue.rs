@@ -4,11 +4,12 @@ use std::{array::from_fn, f32::consts::TAU, ops::Range};
 
 use flashweld_core::{
     RowOrder,
+    kv::{KvCode, Side},
     layout::TILE_ROWS,
     op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, NO_POSITION, PAGE_TOKENS, QkvEpilogue},
     operand::{Operands, Role},
 };
-use half::{f16, slice::HalfFloatSliceExt};
+use half::{bf16, f16, slice::HalfFloatSliceExt};
 
 use super::{
     Routine,
@@ -73,6 +74,7 @@ pub(super) struct Outputs<'a> {
     bias: &'a [f32],
     turns: &'a [u32],
     positions: &'a [u32],
+    /// Those of a bf16 side hold its bits.
     pools: [Target<'a, f16>; 2],
     page_table: Option<PageTable<'a>>,
 }
@@ -81,7 +83,7 @@ impl<'a> Outputs<'a> {
     pub fn new(views: Views<'a>, products: &Products, tokens: usize) -> Self {
         let pools = [Role::Keys, Role::Values].map(|role| views.write(role));
         let page_table = match products.epilogue {
-            Epilogue::Qkv(QkvEpilogue { heads, cache: true, sequence_tokens, .. }) => {
+            Epilogue::Qkv(QkvEpilogue { heads, cache: Some(_), sequence_tokens, .. }) => {
                 Some(PageTable::new(views, tokens, sequence_tokens, pools[0].len() / heads.page_elements()))
             }
             _ => None,
@@ -173,7 +175,11 @@ impl<'a> Outputs<'a> {
         let Some(page) = page.filter(|&page| position != NO_POSITION && page_table.holds(page)) else { return };
         let start = ((page as usize * qkv.heads.kv + head) * PAGE_TOKENS + position as usize % PAGE_TOKENS) * dim;
         let (pool, mut narrowed) = (self.pools[matrix - 1], [f16::ZERO; TILE_ROWS]);
-        narrowed.convert_from_f32_slice(&values);
+        if qkv.cache.is_some_and(|format| format.code(Side::BOTH[matrix - 1]) == KvCode::BF16) {
+            narrowed = bytemuck::cast(values.map(bf16::from_f32));
+        } else {
+            narrowed.convert_from_f32_slice(&values);
+        }
         // SAFETY: in any slot, only the thread that has a row writes its element, even if tokens share a slot.
         run.for_each_row(|lane, element| unsafe { pool.set(start + element, narrowed[lane]) });
     }

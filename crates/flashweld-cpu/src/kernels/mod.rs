@@ -77,7 +77,8 @@ impl<S: Simd> Planner for S {
             Op::Quantize { tokens, width } => Box::new(activations::Quantize { simd, tokens, width }),
             Op::RmsNorm { tokens, width, epsilon } => Box::new(activations::RmsNorm { simd, tokens, width, epsilon }),
             Op::Cast { from, to, .. } => cast::plan(from, to),
-            Op::Attend { tokens, heads, scale } => Box::new(attend::Attend { simd, tokens, heads, scale }),
+            Op::Recode { .. } | Op::Transform { .. } => unreachable!("the device refuses these"),
+            Op::Attend { tokens, heads, scale, .. } => Box::new(attend::Attend { simd, tokens, heads, scale }),
             Op::Embed { tokens, matrix } => Box::new(embed::Embed { tokens, matrix }),
             Op::Sample { tokens, vocabulary, sampling } => {
                 Box::new(sample::Sample { simd, tokens, vocabulary, sampling, slots: threads.min(tokens) })

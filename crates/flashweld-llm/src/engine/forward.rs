@@ -1,7 +1,8 @@
 //! The forward pass, and the buffers that all of a session's passes share. Each pass uses the start of a buffer.
 
 use flashweld::{
-    AttentionViews, Buffer, Device, Element, Input, KvOutput, PAGE_TOKENS, PagedKv, QkvViews, Stream, Workspace, f16,
+    AttentionViews, Buffer, Device, Element, Input, KvOutput, PAGE_TOKENS, PagedKv, Pools, QkvViews, Stream, Workspace,
+    f16,
 };
 
 use super::{
@@ -135,7 +136,11 @@ pub(super) fn forward(
             frequencies: Some(&model.frequencies),
             positions: Some(positions),
             queries: queries.slice_mut(query_rows())?,
-            kv: KvOutput::Cache { keys: pools.keys.view_mut(), values: pools.values.view_mut(), page_table },
+            kv: KvOutput::Cache {
+                keys: pools.keys.view_mut().cast(),
+                values: pools.values.view_mut().cast(),
+                page_table,
+            },
         };
         plans.qkv[index].run(stream, &layer.qkv, input, views, workspace)?;
         if pass.job == Job::Fill && index + 1 == config.layers {
@@ -147,7 +152,8 @@ pub(super) fn forward(
         let (input, output) = (queries.slice(query_rows())?, attended.slice_mut(query_rows())?);
         match &plans.attention {
             AttentionPlans::Decode(attend) => {
-                attend.run(stream, input, PagedKv { keys, values, page_table, positions }, output, workspace)?;
+                let exact = Pools { keys: keys.cast(), values: values.cast(), page_table };
+                attend.run(stream, input, PagedKv { exact, coded: None, positions, sinks: None }, output, workspace)?;
             }
             AttentionPlans::Flash { narrow, attend, widen } => {
                 narrow.run(stream, input, narrow_queries.slice_mut(query_rows())?)?;
