@@ -15,6 +15,7 @@ pub mod operand;
 mod pack;
 mod rope;
 pub mod sampling;
+pub mod turbo;
 mod weight_type;
 
 pub use error::{Error, Result};
