@@ -16,7 +16,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub struct Source {
     /// A GGUF file, a safetensors folder or a Hugging Face id
     model: Option<PathBuf>,
-    /// Random weights in a real shape: {llama-8b,qwen-7b,llama-1b}:{q4_0,q4_k_m,q8_0}
+    /// Random weights in a real shape: {llama-8b,qwen-7b,llama-1b}:{q4_0,q4_k_m,q8_0,q2_k,q3_k,iq4_nl,iq4_xs,mxfp4}
     #[arg(long, value_name = "SHAPE:MIX")]
     synthetic: Option<Synthetic>,
 }

@@ -80,3 +80,35 @@ pub(super) fn as_matrix(weight_type: WeightType, dimensions: &[usize]) -> Matrix
     let (rows, columns) = dimensions.split_at(dimensions.len() - 1);
     MatrixShape::new(weight_type, rows.iter().product(), columns[0])
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{HashMap, HashSet};
+
+    use super::*;
+    use crate::gguf::Gguf;
+
+    /// `tests/data/write_ggml_types.py` writes the file with PyPI's `gguf` package.
+    #[test]
+    fn each_ggml_type_gives_the_gguf_package_s_floats_or_is_refused_by_name() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/ggml-types.gguf");
+        let tensors = Gguf::open(&path).unwrap().tensors.into_iter();
+        let read = |tensor: FileTensor| tensor.check(&[1, 512])?.read_vector();
+        let rows: HashMap<_, _> = tensors.map(|tensor| (tensor.name.clone(), read(tensor))).collect();
+        let mut supported = HashSet::new();
+        for (name, row) in &rows {
+            let Some(kind) = name.strip_suffix(".blocks") else { continue };
+            match row {
+                Ok(row) => {
+                    assert_eq!(row, rows[&format!("{kind}.floats")].as_ref().unwrap(), "{kind}");
+                    supported.insert(kind.parse().unwrap());
+                }
+                Err(error) => {
+                    let cause = format!("the type {kind} of `{name}` is not supported");
+                    assert!(error.to_string().contains(&cause), "{error}");
+                }
+            }
+        }
+        assert_eq!(supported, HashSet::from(WeightType::ALL));
+    }
+}

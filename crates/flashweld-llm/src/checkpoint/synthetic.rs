@@ -18,8 +18,16 @@ const SHAPES: [(&str, [usize; 6]); 3] = [
     ("qwen-7b", [28, 3584, 18944, 28, 4, 152_064]),
     ("llama-1b", [16, 2048, 8192, 32, 8, 128_256]),
 ];
-const MIXES: [(&str, WeightType); 3] =
-    [("q4_0", WeightType::Q4_0), ("q4_k_m", WeightType::Q4_K), ("q8_0", WeightType::Q8_0)];
+const MIXES: [(&str, WeightType); 8] = [
+    ("q4_0", WeightType::Q4_0),
+    ("q4_k_m", WeightType::Q4_K),
+    ("q8_0", WeightType::Q8_0),
+    ("q2_k", WeightType::Q2_K),
+    ("q3_k", WeightType::Q3_K),
+    ("iq4_nl", WeightType::IQ4_NL),
+    ("iq4_xs", WeightType::IQ4_XS),
+    ("mxfp4", WeightType::MXFP4),
+];
 /// The blocks that one task generates.
 const TASK_BLOCKS: usize = 2048;
 
@@ -84,7 +92,7 @@ impl Synthetic {
         let (base, edge) = (self.mix.1, config.layers / 8);
         let wide = |layer| !(edge..config.layers - edge).contains(&layer) || (layer - edge) % 3 == 2;
         match (part, base) {
-            (Part::Output, WeightType::Q4_0 | WeightType::Q4_K) => WeightType::Q6_K,
+            (Part::Output, _) if base != WeightType::Q8_0 => WeightType::Q6_K,
             (Part::Layer(layer, LayerPart::Value | LayerPart::Down), WeightType::Q4_K) if wide(layer) => {
                 WeightType::Q6_K
             }
@@ -96,11 +104,17 @@ impl Synthetic {
 /// Norms of one, biases with a deviation of 0.1, and matrices of random codes whose weights are near 0.02.
 pub(super) fn generate(part: Part, shape: MatrixShape, seed: u64) -> Vec<u8> {
     let generator = |task: usize| Xoshiro256PlusPlus::seed_from_u64(seed << 32 | task as u64);
-    let scales: &[(usize, f32)] = match shape.weight_type {
-        WeightType::Q4_0 => &[(0, 4e-3)],
-        WeightType::Q8_0 => &[(0, 2.5e-4)],
-        WeightType::Q4_K => &[(0, 8e-5), (2, 6e-4)],
-        WeightType::Q6_K => &[(208, 1.5e-5)],
+    let halves = |values: &[f32]| values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect();
+    let (offset, scales): (usize, Vec<u8>) = match shape.weight_type {
+        WeightType::Q4_0 => (0, halves(&[4e-3])),
+        WeightType::Q8_0 => (0, halves(&[2.5e-4])),
+        WeightType::Q2_K => (80, halves(&[1.4e-3, 2.1e-3])),
+        WeightType::Q3_K => (108, halves(&[4.6e-4])),
+        WeightType::Q4_K => (0, halves(&[8e-5, 6e-4])),
+        WeightType::Q6_K => (208, halves(&[1.5e-5])),
+        WeightType::IQ4_NL => (0, halves(&[3e-4])),
+        WeightType::IQ4_XS => (0, halves(&[1.6e-5])),
+        WeightType::MXFP4 => (0, vec![120]),
         _ => {
             let (mut random, reach) = (generator(0), 0.1 * 3f32.sqrt());
             let is_bias = matches!(part, Part::Layer(_, of) if LayerPart::BIASES.contains(&of));
@@ -108,17 +122,16 @@ pub(super) fn generate(part: Part, shape: MatrixShape, seed: u64) -> Vec<u8> {
             return (0..shape.columns).map(element).flat_map(f32::to_le_bytes).collect();
         }
     };
-    let scales: Vec<_> = scales.iter().map(|&(offset, scale)| (offset, f16::from_f32(scale).to_le_bytes())).collect();
-    // Q4_0's codes average -0.5, so its scales keep a random sign, as they have in real files.
-    let kept_sign = if shape.weight_type == WeightType::Q4_0 { 0x80 } else { 0 };
+    // These types' values do not average zero, so their scales keep a random sign, as they have in real files.
+    let kept_sign = if matches!(shape.weight_type, WeightType::Q4_0 | WeightType::IQ4_NL) { 0x80 } else { 0 };
 
     let (block_bytes, mut bytes) = (shape.weight_type.block_bytes(), vec![0; shape.file_bytes()]);
     bytes.par_chunks_mut(TASK_BLOCKS * block_bytes).enumerate().for_each(|(task, blocks)| {
         generator(task).fill_bytes(blocks);
         for block in blocks.chunks_exact_mut(block_bytes) {
-            for &(offset, [low, high]) in &scales {
-                (block[offset], block[offset + 1]) = (low, high | block[offset + 1] & kept_sign);
-            }
+            let sign = block[1] & kept_sign;
+            block[offset..][..scales.len()].copy_from_slice(&scales);
+            block[1] |= sign;
         }
     });
     bytes
