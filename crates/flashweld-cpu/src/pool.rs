@@ -140,6 +140,11 @@ impl Iterator for Items<'_> {
 }
 
 impl Items<'_> {
+    /// This thread's number in the step, which is below both the pool's threads and the step's items.
+    pub fn thread(&self) -> usize {
+        self.own
+    }
+
     /// As many consecutive items as this thread takes at once.
     pub fn next_run(&mut self) -> Option<Range<usize>> {
         Some(mem::take(&mut self.held)).filter(|run| !run.is_empty()).or_else(|| self.take_more())

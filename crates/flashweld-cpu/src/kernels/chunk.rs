@@ -52,6 +52,7 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
     pub const BITS: usize = match Self::LAYOUT {
         Layout::Codes { table: Some(Table::Iq4), .. } => 8,
         Layout::Codes { table: Some(Table::E2m1), .. } => 5,
+        Layout::Codes { scales: Scales::TwoLevelAffineHalves, .. } => 6,
         layout => layout.code_planes(),
     };
     /// Float layouts have none, and never ask.
@@ -59,6 +60,9 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
         Layout::Codes { scales, .. } => scales,
         _ => Scales::Symmetric,
     };
+    /// Whether the halves of a group have different factors. Q2_K's small scales go into its unpacked codes instead,
+    /// once for all tokens.
+    pub const HALF_FACTORS: bool = matches!(Self::SCALES, Scales::TwoLevelHalves);
     const BYTES: usize = Self::LAYOUT.chunk_bytes(CHUNK_GROUPS);
 
     /// The chunk that starts at group `first` of a tile of `groups`.
@@ -134,6 +138,11 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
             let moved = if at < low { simd.shift_left(plane, low - at) } else { simd.shift_right(plane, at - low) };
             codes = simd.or(codes, simd.and(moved, self.each_byte((1 << bits) - (1 << low))));
         }
+        if Self::SCALES == Scales::TwoLevelAffineHalves {
+            let scales = simd.widen_u16(self.scale_plane(0, group));
+            let scale = simd.and(simd.shift_right(scales, quad / 4 * 8), simd.splat_int(0xF));
+            codes = simd.mul_shorts(codes, simd.or(scale, simd.shift_left(scale, 16)));
+        }
         match const { unsigned_table(Self::LAYOUT, Self::BITS) } {
             Some(table) => simd.look_up(table, codes),
             None => codes,
@@ -187,9 +196,7 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
                     (simd.widen_f16(self.scale_plane(0, group)), simd.widen_f16(self.scale_plane(1, group)))
                 }
                 Scales::TwoLevelAffine => (self.field(words, 0, 8, d), self.field(words, 8, 8, dmin)),
-                Scales::TwoLevelAffineHalves => {
-                    (self.field(words, 8 * half, 4, d), self.field(words, 8 * half + 4, 4, dmin))
-                }
+                Scales::TwoLevelAffineHalves => (d, self.field(words, 8 * half + 4, 4, dmin)),
                 Scales::TwoLevelHalves => (self.signed_byte(words, half, d), zero),
                 Scales::TwoLevel => (self.signed_byte(words, 0, d), zero),
                 Scales::Exponent => {

@@ -2,13 +2,14 @@
 
 use std::{array::from_fn, f32::consts::TAU, ops::Range};
 
+use bytemuck::{Pod, cast};
 use flashweld_core::{
     RowOrder,
     layout::TILE_ROWS,
     op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, NO_POSITION, PAGE_TOKENS, QkvEpilogue},
     operand::{Operands, Role},
 };
-use half::{f16, slice::HalfFloatSliceExt};
+use half::f16;
 
 use super::{
     Routine,
@@ -97,37 +98,70 @@ impl<'a> Outputs<'a> {
         }
     }
 
-    /// Starts to fetch the floats that [`Outputs::finish`] would write, if there are any.
+    /// Starts to fetch the `count` floats from row `first` on that [`Outputs::finish`] would write, if it would.
     #[inline(always)]
-    pub fn fetch(&self, matrix: usize, tile: usize, token: usize) {
+    pub fn fetch(&self, matrix: usize, first: usize, count: usize, token: usize) {
         if matrix == 0 || !matches!(self.products.epilogue, Epilogue::Qkv(_)) {
-            prefetch(self.floats[0].address(token * self.products.rows[matrix] + tile * TILE_ROWS));
+            for row in (0..count).step_by(TILE_ROWS) {
+                prefetch(self.floats[0].address(token * self.products.rows[matrix] + first + row));
+            }
         }
     }
 
-    /// Finishes one token's products of a tile of `matrix`. The gate's wait in the output for up's.
+    /// Finishes one token's products of the tiles of `matrix` from `tile` on. The gate's wait in the output for up's.
     ///
     /// # Safety
-    /// No other thread has the item of this tile for this token.
+    /// No other thread has the item of these tiles for this token, nor for any token if the epilogue has a cache.
     #[inline(always)]
-    pub unsafe fn finish<S: Simd>(&self, simd: S, matrix: usize, tile: usize, token: usize, products: &Rows) {
+    pub unsafe fn finish<S: Simd, const TILES: usize>(
+        &self,
+        simd: S,
+        matrix: usize,
+        tile: usize,
+        token: usize,
+        products: &[Rows; TILES],
+    ) {
         let (rows, first) = (self.products.rows[matrix], tile * TILE_ROWS);
-        let count = TILE_ROWS.min(rows - first);
         if let Epilogue::Qkv(qkv) = &self.products.epilogue {
-            // SAFETY: the caller has these rows to itself.
-            return unsafe { self.finish_qkv(qkv, matrix, first..first + count, token, products) };
+            for (first, products) in (first..rows).step_by(TILE_ROWS).zip(products) {
+                // SAFETY: the caller has these rows to itself.
+                unsafe { self.finish_qkv(simd, qkv, matrix, first..rows.min(first + TILE_ROWS), token, products) };
+            }
+            return;
         }
         // SAFETY: the caller has these rows to itself.
-        let output = unsafe { self.floats[0].part_mut(token * rows + first, count) };
-        let product = simd.load(products);
-        let result = match self.products.epilogue {
-            Epilogue::Add => simd.add(simd.load_padded(output, 0.0), product),
-            Epilogue::Gate(activation) if matrix == 1 => {
-                simd.mul(activate(simd, activation, simd.load_padded(output, 0.0)), product)
+        let output = unsafe { self.floats[0].part_mut(token * rows + first, (TILES * TILE_ROWS).min(rows - first)) };
+        if let Some(whole) = output.as_chunks_mut().0.first_chunk_mut() {
+            return self.combine(simd, matrix, whole, products);
+        }
+        let mut whole = [[0.0; TILE_ROWS]; TILES];
+        whole.as_flattened_mut()[..output.len()].copy_from_slice(output);
+        self.combine(simd, matrix, &mut whole, products);
+        output.copy_from_slice(&whole.as_flattened()[..output.len()]);
+    }
+
+    #[inline(always)]
+    fn combine<S: Simd, const TILES: usize>(
+        &self,
+        simd: S,
+        matrix: usize,
+        output: &mut [Rows; TILES],
+        products: &[Rows; TILES],
+    ) {
+        match self.products.epilogue {
+            Epilogue::Add => {
+                for tile in 0..TILES {
+                    output[tile] = simd.lanes(simd.add(simd.load(&output[tile]), simd.load(&products[tile])));
+                }
             }
-            _ => product,
-        };
-        simd.store(result, output);
+            Epilogue::Gate(activation) if matrix == 1 => {
+                for tile in 0..TILES {
+                    let gate = activate(simd, activation, simd.load(&output[tile]));
+                    output[tile] = simd.lanes(simd.mul(gate, simd.load(&products[tile])));
+                }
+            }
+            _ => *output = *products,
+        }
     }
 
     /// Finishes a tile of Q, K or V as runs of rows that are in one head, and are all rotated or all not.
@@ -135,7 +169,15 @@ impl<'a> Outputs<'a> {
     /// # Safety
     /// No other thread has these packed rows of this matrix.
     #[inline(always)]
-    unsafe fn finish_qkv(&self, qkv: &QkvEpilogue, matrix: usize, packed: Range<usize>, token: usize, values: &Rows) {
+    unsafe fn finish_qkv<S: Simd>(
+        &self,
+        simd: S,
+        qkv: &QkvEpilogue,
+        matrix: usize,
+        packed: Range<usize>,
+        token: usize,
+        values: &Rows,
+    ) {
         let (dim, order) = (qkv.heads.dim, qkv.row_order(matrix));
         let rotated = if matrix < 2 { 2 * self.turns.len() } else { 0 };
         let mut row = packed.start;
@@ -146,7 +188,7 @@ impl<'a> Outputs<'a> {
             let run = Run { matrix, token, head, first, gap: second - first, pairs: len / 2 };
             let turns = (place < rotated).then(|| padded(&self.turns[place / 2..], 0));
             // SAFETY: the run is a part of the caller's rows.
-            unsafe { self.finish_run(qkv, &run, turns, padded(&values[row - packed.start..], 0.0)) };
+            unsafe { self.finish_run(simd, qkv, &run, turns, padded(&values[row - packed.start..], 0.0)) };
             row += len;
         }
     }
@@ -154,28 +196,33 @@ impl<'a> Outputs<'a> {
     /// # Safety
     /// No other thread has the rows of this run.
     #[inline(always)]
-    unsafe fn finish_run(&self, qkv: &QkvEpilogue, run: &Run, turns: Option<[u32; TILE_PAIRS]>, mut values: Rows) {
+    unsafe fn finish_run<S: Simd>(
+        &self,
+        simd: S,
+        qkv: &QkvEpilogue,
+        run: &Run,
+        turns: Option<[u32; TILE_PAIRS]>,
+        mut values: Rows,
+    ) {
         let (Run { matrix, token, head, .. }, dim) = (*run, qkv.heads.dim);
         if qkv.bias {
             let bias = &self.bias[self.products.rows[..matrix].iter().sum::<usize>() + head * dim..];
             run.for_each_row(|lane, element| values[lane] += bias[element]);
         }
         if let Some(turns) = turns {
-            rotate(&mut values, turns, self.positions[token]);
+            values = rotate(simd, &values, turns, self.positions[token]);
         }
         let Some(page_table) = self.page_table.as_ref().filter(|_| matrix > 0) else {
             let (output, start) = (self.floats[matrix], token * self.products.rows[matrix] + head * dim);
             // SAFETY: each packed row is a different natural row, and the caller has these to itself.
-            return run.for_each_row(|lane, element| unsafe { output.set(start + element, values[lane]) });
+            return unsafe { run.store(values, output, start) };
         };
         let position = self.positions[token];
         let page = page_table.pages(token, position).and_then(|pages| pages.last().copied());
         let Some(page) = page.filter(|&page| position != NO_POSITION && page_table.holds(page)) else { return };
         let start = ((page as usize * qkv.heads.kv + head) * PAGE_TOKENS + position as usize % PAGE_TOKENS) * dim;
-        let (pool, mut narrowed) = (self.pools[matrix - 1], [f16::ZERO; TILE_ROWS]);
-        narrowed.convert_from_f32_slice(&values);
         // SAFETY: in any slot, only the thread that has a row writes its element, even if tokens share a slot.
-        run.for_each_row(|lane, element| unsafe { pool.set(start + element, narrowed[lane]) });
+        unsafe { run.store(simd.narrow_f16(simd.load(&values)), self.pools[matrix - 1], start) };
     }
 }
 
@@ -192,6 +239,27 @@ struct Run {
 }
 
 impl Run {
+    /// Writes each row's value to its natural place in the head at `start`.
+    ///
+    /// # Safety
+    /// No other thread uses those places.
+    #[inline(always)]
+    unsafe fn store<T: Pod>(&self, values: [T; TILE_ROWS], target: Target<'_, T>, start: usize) {
+        // SAFETY: each branch writes only the places of the run's rows.
+        unsafe {
+            if self.pairs < TILE_PAIRS {
+                self.for_each_row(|lane, element| target.set(start + element, values[lane]));
+            } else if self.gap == 1 {
+                target.part_mut(start + self.first, TILE_ROWS).copy_from_slice(&values);
+            } else {
+                for side in 0..2 {
+                    let half: [T; TILE_PAIRS] = from_fn(|pair| values[2 * pair + side]);
+                    target.part_mut(start + self.first + side * self.gap, TILE_PAIRS).copy_from_slice(&half);
+                }
+            }
+        }
+    }
+
     /// Calls `visit` with each row's place in the run, and its natural place in the head.
     #[inline(always)]
     fn for_each_row(&self, mut visit: impl FnMut(usize, usize)) {
@@ -203,13 +271,16 @@ impl Run {
     }
 }
 
-/// Rotates each pair of adjacent rows.
+/// Rotates each pair of adjacent rows. The first of a pair takes the negated angle, so that both have one formula.
 #[inline(always)]
-fn rotate(values: &mut Rows, turns: [u32; TILE_PAIRS], position: u32) {
-    for ([x, y], turns) in values.as_chunks_mut().0.iter_mut().zip(turns) {
-        let (sine, cosine) = sin_cos(position.wrapping_mul(turns));
-        (*x, *y) = (*x * cosine - *y * sine, *x * sine + *y * cosine);
+fn rotate<S: Simd>(simd: S, values: &Rows, turns: [u32; TILE_PAIRS], position: u32) -> Rows {
+    let (mut angles, mut partners) = ([0; TILE_ROWS], [0.0; TILE_ROWS]);
+    for lane in 0..TILE_ROWS {
+        angles[lane] = turns[lane / 2].wrapping_mul([position.wrapping_neg(), position][lane % 2]);
+        partners[lane] = values[lane ^ 1];
     }
+    let [sines, cosines] = sin_cos(simd, cast(angles));
+    simd.lanes(simd.mul_add(simd.load(values), cosines, simd.mul(simd.load(&partners), sines)))
 }
 
 #[inline(always)]
@@ -223,16 +294,26 @@ fn activate<S: Simd>(simd: S, activation: Activation, x: S::Floats) -> S::Floats
     simd.div(x, simd.add(simd.splat(1.0), simd.exp(negated_argument)))
 }
 
-/// The sine and cosine of an angle in 2⁻³² turns, without branches so that a loop of them vectorizes.
+/// The sines and cosines of angles in 2⁻³² turns.
 #[inline(always)]
-fn sin_cos(angle: u32) -> (f32, f32) {
-    let quarters = angle.wrapping_add(1 << 29) >> 30;
-    let rest = angle.wrapping_sub(quarters << 30) as i32 as f32 * (TAU / (1u64 << 32) as f32);
-    let series = |terms: [f32; 5]| terms.into_iter().reduce(|sum, term| sum * (rest * rest) + term).unwrap_or(0.0);
-    let sine = rest * series([1.0 / 362_880.0, -1.0 / 5040.0, 1.0 / 120.0, -1.0 / 6.0, 1.0]);
-    let cosine = series([1.0 / 40320.0, -1.0 / 720.0, 1.0 / 24.0, -0.5, 1.0]);
-    let (sine, cosine) = if quarters & 1 == 0 { (sine, cosine) } else { (cosine, -sine) };
-    if quarters & 2 == 0 { (sine, cosine) } else { (-sine, -cosine) }
+fn sin_cos<S: Simd>(simd: S, angles: S::Ints) -> [S::Floats; 2] {
+    const TERMS: [[f32; 2]; 4] =
+        [[-1.0 / 5040.0, -1.0 / 720.0], [1.0 / 120.0, 1.0 / 24.0], [-1.0 / 6.0, -0.5], [1.0; 2]];
+    // The top two bits are the nearest quarter turn.
+    let quarters = simd.add_ints(angles, simd.splat_int(1 << 29));
+    let rest = simd.mul(simd.to_floats(simd.shift_left(angles, 2)), simd.splat(TAU / (1u64 << 34) as f32));
+    let (square, mut sine, mut cosine) = (simd.mul(rest, rest), simd.splat(1.0 / 362_880.0), simd.splat(1.0 / 40320.0));
+    for [odd, even] in TERMS {
+        (sine, cosine) = (simd.mul_add(sine, square, simd.splat(odd)), simd.mul_add(cosine, square, simd.splat(even)));
+    }
+    let [sine, cosine]: [S::Ints; 2] = cast([simd.mul(sine, rest), cosine]);
+    // An odd quarter exchanges the two. The cosine is negative a quarter before the sine is.
+    let exchange = simd.and(simd.xor(sine, cosine), simd.shift_right_signed(simd.shift_left(quarters, 1), 31));
+    let (sign, ahead) = (simd.splat_int(i32::MIN), simd.add_ints(quarters, simd.splat_int(1 << 30)));
+    cast([
+        simd.xor(simd.xor(sine, exchange), simd.and(quarters, sign)),
+        simd.xor(simd.xor(cosine, exchange), simd.and(ahead, sign)),
+    ])
 }
 
 pub(super) struct Finish<S> {
@@ -258,7 +339,7 @@ impl<S: Simd> Finish<S> {
                 #[inline(always)]
                 || {
                     // SAFETY: the caller has this item to itself.
-                    unsafe { outputs.finish(simd, matrix, tile, token, &products) }
+                    unsafe { outputs.finish(simd, matrix, tile, token, &[products]) }
                 },
             );
         }

@@ -70,7 +70,7 @@ impl<S: Simd> Planner for S {
             Op::Project(ref projection) if projection.kernel == MatmulKernel::Naive => {
                 Box::new(naive::Naive { matrix: projection.matrices[0], tokens: projection.tokens })
             }
-            Op::Project(ref projection) => Box::new(project::Project::new(simd, projection)),
+            Op::Project(ref projection) => Box::new(project::Project::new(simd, projection, threads)),
             Op::Finish { tokens, ref rows, epilogue } => {
                 Box::new(epilogue::Finish { simd, tokens, products: epilogue::Products::new(epilogue, rows) })
             }

@@ -6,11 +6,10 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
 use flashweld_core::{
     MatrixShape,
     layout::{GROUP_CODES, TILE_ROWS},
-    op::{InputForm, Projection, Rounding},
+    op::{Epilogue, InputForm, Projection, QkvEpilogue, Rounding},
     operand::{Operands, Role},
 };
 
@@ -18,7 +17,7 @@ use super::{
     Routine,
     activations::{Block, normalize, quantize},
     epilogue::{Outputs, Products},
-    operands::{Views, scratch_bytes},
+    operands::{Target, Views, scratch_bytes},
     strip::{self, SPAN_TOKENS, STRIP_ROWS, STRIP_TILES, STRIP_TOKENS, Scratch, StripRows},
     tile::{self, Activations, TILE_TOKENS},
 };
@@ -38,6 +37,8 @@ pub(super) struct Project<S> {
     tokens: usize,
     /// The tokens that are staged at a time.
     batch: usize,
+    /// The threads that can work on strips, each of which has a [`Scratch`] at the start of the workspace.
+    strip_threads: usize,
     input: InputForm,
     columns: usize,
     /// The floats and the blocks that the workspace holds for each token. Either may be 0.
@@ -50,7 +51,7 @@ pub(super) struct Project<S> {
 }
 
 impl<S: Simd> Project<S> {
-    pub fn new(simd: S, projection: &Projection) -> Self {
+    pub fn new(simd: S, projection: &Projection, threads: usize) -> Self {
         let Projection { tokens, input, epilogue, ref matrices, .. } = *projection;
         let columns = projection.columns();
         let any = |quantized| matrices.iter().any(|matrix| matrix.weight_type.is_quantized() == quantized);
@@ -65,10 +66,18 @@ impl<S: Simd> Project<S> {
             let (tile_bytes, first_item) = (matrix.layout().tile_bytes(columns), products.first_item(index));
             forecast.matrices[index] = Tiles { address: 0, tile_bytes, first_item, count: matrix.tiles() };
         }
+        let mut most_tokens = (BATCH_BYTES / token_bytes).max(TILE_TOKENS);
+        if let Epilogue::Qkv(QkvEpilogue { cache: true, .. }) = epilogue {
+            // Tokens may name one slot of the cache, so two threads must never have the same rows.
+            most_tokens = most_tokens.min(SPAN_TOKENS);
+        }
+        let batch = even_share(tokens, most_tokens);
+        let strip_items = batch.div_ceil(SPAN_TOKENS) * products.with_item_rows(STRIP_ROWS).items();
         Self {
             simd,
             tokens,
-            batch: even_share(tokens, (BATCH_BYTES / token_bytes).max(TILE_TOKENS)),
+            batch,
+            strip_threads: if batch > TILE_TOKENS { threads.min(strip_items) } else { 0 },
             input,
             columns,
             float_stride,
@@ -79,9 +88,14 @@ impl<S: Simd> Project<S> {
         }
     }
 
+    /// The first float of the workspace that lies after every [`Scratch`].
+    fn first_float(&self) -> usize {
+        self.strip_threads * size_of::<Scratch>() / size_of::<f32>()
+    }
+
     /// The first block of the workspace that lies after all the floats.
     fn first_block(&self) -> usize {
-        (self.batch * self.float_stride * size_of::<f32>()).div_ceil(size_of::<Block>())
+        ((self.first_float() + self.batch * self.float_stride) * size_of::<f32>()).div_ceil(size_of::<Block>())
     }
 
     /// Puts `token` into a slot of the workspace, in the forms that the matrices take.
@@ -127,7 +141,7 @@ impl<S: Simd> Project<S> {
                                 tile::multiply(simd, shape, packed, &batch.input, products);
                                 for (token, products) in (batch.first..).zip(&*products) {
                                     // SAFETY: the pool gives each item to one thread.
-                                    unsafe { batch.outputs.finish(simd, matrix, tile, token, products) };
+                                    unsafe { batch.outputs.finish(simd, matrix, tile, token, &[*products]) };
                                 }
                             }
                         }
@@ -138,11 +152,12 @@ impl<S: Simd> Project<S> {
     }
 
     /// Multiplies each strip by each span of the tokens. The items of a span are consecutive.
-    fn multiply_strips(&self, batch: Batch<'_>, pool: &mut Pool) {
+    fn multiply_strips(&self, batch: Batch<'_>, scratch: Target<'_, Scratch>, pool: &mut Pool) {
         let products = self.products.with_item_rows(STRIP_ROWS);
         let (strips, span) = (products.items(), even_share(batch.count, SPAN_TOKENS).next_multiple_of(STRIP_TOKENS));
         pool.split(batch.count.div_ceil(span) * strips, STRIP_TILES * self.forecast.item_bytes * span, |items| {
-            let mut scratch = Scratch::zeroed();
+            // SAFETY: only this thread has its number, and the staged tokens lie after every `Scratch`.
+            let scratch = unsafe { &mut scratch.part_mut(items.thread(), 1)[0] };
             while let Some(run) = items.next_run() {
                 for index in run.start / strips..run.end.div_ceil(strips) {
                     let slots = index * span..batch.count.min((index + 1) * span);
@@ -150,7 +165,7 @@ impl<S: Simd> Project<S> {
                     for (matrix, strips) in products.tiles(within).into_iter().enumerate() {
                         for strip in strips {
                             // SAFETY: the pool gives each item to one thread.
-                            unsafe { self.multiply_strip(&batch, matrix, strip, slots.clone(), &mut scratch) };
+                            unsafe { self.multiply_strip(&batch, matrix, strip, slots.clone(), scratch) };
                         }
                     }
                 }
@@ -176,11 +191,9 @@ impl<S: Simd> Project<S> {
                 #[inline(always)]
                 || {
                     for (token, products) in tokens.zip(products) {
-                        for (tile, products) in tiles.clone().zip(products) {
-                            outputs.fetch(matrix, tile, first + token + OUTPUTS_AHEAD);
-                            // SAFETY: the caller has this item to itself.
-                            unsafe { outputs.finish(simd, matrix, tile, first + token, products) };
-                        }
+                        outputs.fetch(matrix, tiles.start * TILE_ROWS, STRIP_ROWS, first + token + OUTPUTS_AHEAD);
+                        // SAFETY: the caller has this item to itself.
+                        unsafe { outputs.finish(simd, matrix, tiles.start, first + token, products) };
                     }
                 },
             );
@@ -247,7 +260,8 @@ impl<S: Simd> Routine for Project<S> {
         let Self { simd, float_stride, block_stride, .. } = *self;
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
-        let (floats, blocks, first_block) = (views.scratch::<f32>(), views.scratch::<Block>(), self.first_block());
+        let (floats, blocks) = (views.scratch::<f32>(), views.scratch::<Block>());
+        let (first_float, first_block) = (self.first_float(), self.first_block());
         let weights = [0, 1, 2].map(|index| views.read::<u8>(Role::Matrix(index)));
         let outputs = Outputs::new(views, &self.products, self.tokens);
         for first in (0..self.tokens).step_by(self.batch) {
@@ -256,8 +270,9 @@ impl<S: Simd> Routine for Project<S> {
                 for slot in slots {
                     // SAFETY: only this thread has this slot, and the blocks lie after all the floats.
                     let (floats, blocks) = unsafe {
-                        let first_block = first_block + slot * block_stride;
-                        (floats.part_mut(slot * float_stride, float_stride), blocks.part_mut(first_block, block_stride))
+                        let (first_float, first_block) =
+                            (first_float + slot * float_stride, first_block + slot * block_stride);
+                        (floats.part_mut(first_float, float_stride), blocks.part_mut(first_block, block_stride))
                     };
                     simd.vectorize(
                         #[inline(always)]
@@ -266,11 +281,16 @@ impl<S: Simd> Routine for Project<S> {
                 }
             });
             // SAFETY: nothing writes the workspace until the next batch.
-            let (floats, blocks) =
-                unsafe { (floats.part(0, count * float_stride), blocks.part(first_block, count * block_stride)) };
+            let (floats, blocks) = unsafe {
+                (floats.part(first_float, count * float_stride), blocks.part(first_block, count * block_stride))
+            };
             let input = Activations { floats, blocks, float_stride, block_stride, retention: pool.retention };
             let batch = Batch { first, count, input, weights, outputs };
-            if count <= TILE_TOKENS { self.multiply_tiles(batch, pool) } else { self.multiply_strips(batch, pool) }
+            if count <= TILE_TOKENS {
+                self.multiply_tiles(batch, pool)
+            } else {
+                self.multiply_strips(batch, views.scratch(), pool)
+            }
         }
     }
 }

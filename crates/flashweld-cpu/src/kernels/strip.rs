@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast};
+use bytemuck::{Pod, Zeroable, cast};
 use flashweld_core::{
     MatrixShape,
     layout::{CHUNK_GROUPS, TILE_ROWS},
@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     memory::LINE,
-    simd::{Simd, prefetch},
+    simd::{Simd, Words, prefetch},
 };
 
 pub(super) const STRIP_TILES: usize = 4;
@@ -26,28 +26,28 @@ pub(super) const STRIP_ROWS: usize = STRIP_TILES * TILE_ROWS;
 /// The tokens whose sums are in registers together.
 pub(super) const STRIP_TOKENS: usize = 3;
 /// The most tokens that share a panel. Unpacking it takes about as long as two of them.
-pub(super) const SPAN_TOKENS: usize = 129;
+pub(super) const SPAN_TOKENS: usize = 192;
 
 /// A value for each row of a strip.
 pub(super) type StripRows = [Rows; STRIP_TILES];
 /// Takes the products of some consecutive tokens.
 pub(super) type Sink<'a> = dyn Fn(Range<usize>, &[StripRows]) + 'a;
 
-/// What a thread works in.
-#[derive(Zeroable)]
+/// A thread's part of the workspace.
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct Scratch {
     panel: Panel,
-    sums: [StripRows; SPAN_TOKENS],
+    sums: [[StripRows; STRIP_TOKENS]; SPAN_TOKENS / STRIP_TOKENS],
 }
 
 type ByGroupAndTile<T> = [[T; STRIP_TILES]; CHUNK_GROUPS];
 
-#[derive(Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Panel {
     /// The quads of codes of each half, or the columns of floats.
-    weights: ByGroupAndTile<[[Rows; 4]; 2]>,
+    weights: ByGroupAndTile<[[Words; 4]; 2]>,
     factors: [ByGroupAndTile<Rows>; 2],
     minimums: [ByGroupAndTile<Rows>; 2],
 }
@@ -76,7 +76,7 @@ pub(super) fn multiply<S: Simd>(
         let ahead = Ahead { address: tiles.as_ptr().wrapping_add(next), lines, pace };
         let mut step = Step { first, groups, tile_bytes, ahead, input: *input, sink: is_last.then_some(sink) };
         unpack(simd, tiles, &mut step, panel);
-        let (whole, rest) = sums[..tokens].split_at_mut(tokens - tokens % STRIP_TOKENS);
+        let (whole, rest) = sums.as_flattened_mut()[..tokens].split_at_mut(tokens - tokens % STRIP_TOKENS);
         passes[STRIP_TOKENS - 1](simd, panel, &mut step, 0, whole);
         if !rest.is_empty() {
             passes[rest.len() - 1](simd, panel, &mut step, whole.len(), rest);
@@ -111,12 +111,13 @@ struct Ahead {
 impl Ahead {
     #[inline(always)]
     fn advance(&mut self, tile_bytes: usize) {
-        let end = self.lines.saturating_sub(self.pace);
-        while self.lines > end {
+        let mut left = self.pace;
+        while self.lines > 0 && left > 0 {
             for tile in 0..STRIP_TILES {
                 prefetch(self.address.wrapping_add(tile * tile_bytes));
             }
             (self.address, self.lines) = (self.address.wrapping_add(LINE), self.lines - 1);
+            left -= 1;
         }
     }
 }
@@ -140,7 +141,7 @@ fn unpack<S: Simd, const TYPE: usize>(simd: S, tiles: &[u8], step: &mut Step<'_>
                         let per_word = layout.group_columns() / layout.code_planes();
                         for column in 0..layout.group_columns() {
                             let floats = chunk.floats(column / per_word, group)[column % per_word];
-                            weights[column / 4][column % 4] = simd.lanes(floats);
+                            weights[column / 4][column % 4] = cast(floats);
                         }
                         continue;
                     }
@@ -201,7 +202,7 @@ impl<S: Simd, const TYPE: usize, const TILES: usize, const TOKENS: usize> Patch<
     #[inline(always)]
     fn add_to(&self, step: &mut Step<'_>, first_token: usize, totals: &mut [StripRows; TOKENS]) {
         let (simd, layout, input) = (self.simd, Chunk::<S, TYPE>::LAYOUT, step.input);
-        let (groups, columns) = (CHUNK_GROUPS.min(step.groups - step.first), layout.group_columns());
+        let (groups, columns) = ((step.groups - step.first).clamp(1, CHUNK_GROUPS), layout.group_columns());
         let (mut blocks, mut values) = ([&[][..]; TOKENS], [&[][..]; TOKENS]);
         for token in 0..TOKENS {
             if layout.is_quantized() {
@@ -216,7 +217,12 @@ impl<S: Simd, const TYPE: usize, const TILES: usize, const TOKENS: usize> Patch<
             // The next tokens lie too far from these for the processor to foresee them.
             for token in 0..TOKENS {
                 if layout.is_quantized() {
-                    prefetch(blocks[token].as_ptr().wrapping_add(STRIP_TOKENS * input.block_stride + group));
+                    prefetch(
+                        blocks[token]
+                            .as_ptr()
+                            .wrapping_add(STRIP_TOKENS * input.block_stride)
+                            .wrapping_byte_add(group * LINE),
+                    );
                 } else {
                     prefetch(values[token].as_ptr().wrapping_add(STRIP_TOKENS * input.float_stride + group * columns));
                 }
@@ -243,7 +249,7 @@ impl<S: Simd, const TYPE: usize, const TILES: usize, const TOKENS: usize> Patch<
         let mut terms = [[simd.splat(0.0); TILES]; TOKENS];
         for column in 0..columns {
             for tile in 0..TILES {
-                let weights = simd.load(&self.panel.weights[group][self.first_tile + tile][column / 4][column % 4]);
+                let weights = cast(self.panel.weights[group][self.first_tile + tile][column / 4][column % 4]);
                 for token in 0..TOKENS {
                     let value = simd.splat(values[token][group * columns..][..columns][column]);
                     terms[token][tile] = simd.mul_add(weights, value, terms[token][tile]);
@@ -260,21 +266,8 @@ impl<S: Simd, const TYPE: usize, const TILES: usize, const TOKENS: usize> Patch<
     #[inline(always)]
     fn add_blocks(&self, group: usize, blocks: &[&[Block]; TOKENS], sums: &mut [[S::Floats; TILES]; TOKENS]) {
         let (simd, panel) = (self.simd, self.panel);
-        let mut dots = [[[simd.splat_int(0); TILES]; TOKENS]; 2];
-        for half in 0..2 {
-            let (mut codes, mut quads) = ([&panel.weights[0][0][0]; TILES], [&[0; 4]; TOKENS]);
-            for tile in 0..TILES {
-                codes[tile] = &panel.weights[group][self.first_tile + tile][half];
-            }
-            for token in 0..TOKENS {
-                quads[token] = &blocks[token][group].quads[half];
-                for tile in 0..TILES {
-                    dots[half][token][tile] =
-                        Chunk::<S, TYPE>::start(simd, &blocks[token][group], half, dots[0][token][tile]);
-                }
-            }
-            simd.dot_each(Chunk::<S, TYPE>::BITS, &mut dots[half], codes, quads);
-        }
+        let first = self.dots(group, 0, blocks, [[simd.splat_int(0); TILES]; TOKENS]);
+        let dots = [first, self.dots(group, 1, blocks, first)];
         for tile in 0..TILES {
             let mut scales = GroupScales { factors: [simd.splat(0.0); 2], minimums: [simd.splat(0.0); 2] };
             for half in 0..2 {
@@ -287,5 +280,30 @@ impl<S: Simd, const TYPE: usize, const TILES: usize, const TOKENS: usize> Patch<
                 *sums = Chunk::<S, TYPE>::add_scaled(simd, &blocks[token][group], dots, &scales, *sums);
             }
         }
+    }
+
+    /// The dot products of a half of a group, given those of the first half.
+    #[inline(always)]
+    fn dots(
+        &self,
+        group: usize,
+        half: usize,
+        blocks: &[&[Block]; TOKENS],
+        mut dots: [[S::Ints; TILES]; TOKENS],
+    ) -> [[S::Ints; TILES]; TOKENS] {
+        let weights = &self.panel.weights[group][self.first_tile..][..TILES];
+        let (mut codes, mut quads) = ([&weights[0][half]; TILES], [&[0; 4]; TOKENS]);
+        for tile in 0..TILES {
+            codes[tile] = &weights[tile][half];
+        }
+        for token in 0..TOKENS {
+            let block = &blocks[token][group];
+            quads[token] = &block.quads[half];
+            for tile in 0..TILES {
+                dots[token][tile] = Chunk::<S, TYPE>::start(self.simd, block, half, dots[token][tile]);
+            }
+        }
+        self.simd.dots(Chunk::<S, TYPE>::BITS, &mut dots, codes, quads);
+        dots
     }
 }

@@ -168,7 +168,7 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
     /// what takes the middle of their range from the codes.
     #[inline(always)]
     pub fn start(simd: S, block: &Block, half: usize, first: S::Ints) -> S::Ints {
-        let negated = match (Self::SCALES.has_minimum(), Self::SCALES.has_halves(), half) {
+        let negated = match (Self::SCALES.has_minimum(), Self::HALF_FACTORS, half) {
             (_, false, 1) => return first,
             (true, ..) => 0,
             (false, true, _) => block.negated_halves[half],
@@ -188,7 +188,7 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
     ) -> S::Floats {
         let GroupScales { factors, minimums } = scales;
         let mut product = simd.mul(simd.to_floats(last), factors[1]);
-        if Self::SCALES.has_halves() {
+        if Self::HALF_FACTORS {
             product = simd.mul_add(simd.to_floats(first), factors[0], product);
         }
         if Self::SCALES.has_minimum() && Self::SCALES.has_halves() {

@@ -1,11 +1,11 @@
 //! AVX2 with FMA and F16C: a vector is two registers.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, intrinsics};
+use super::{LANES, Simd, Words, intrinsics};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Avx2(());
@@ -31,6 +31,16 @@ fn pick<const LANE_PAIR: i32>(a: Floats, b: Floats) -> Floats {
     cast([_mm256_permute4x64_pd::<DEINTERLEAVE>(a), _mm256_permute4x64_pd::<DEINTERLEAVE>(b)])
 }
 
+/// Makes the compiler compute such values in the order of the source. Left alone it finishes one sum after another,
+/// and spills the codes that they share.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order(mut value: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
+
 impl Avx2 {
     pub fn detect() -> Option<Self> {
         let present =
@@ -38,21 +48,43 @@ impl Avx2 {
         present.then_some(Self(()))
     }
 
-    intrinsics! {
-        // Adds `weight` times the dot products of codes of up to 6 bits, summed in 16 bits for as long as they fit.
-        fn dot_narrow(bits: usize, sums: Ints, codes: &[Ints; 4], quads: &[i32; 4], weight: i16) -> Ints {
-            let run = if bits <= 5 { 4 } else { 2 };
-            let (mut sums, mut pairs) = (sums, [_mm256_setzero_si256(); 2]);
+    /// [`Simd::dots`] for the field of `bits`, at most 6, at `shift` in each code. Products are summed in 16 bits for
+    /// as long as they fit.
+    #[inline(always)]
+    fn field_dots<const CODES: usize, const QUADS: usize>(
+        self,
+        bits: usize,
+        shift: Option<usize>,
+        sums: &mut [[Ints; CODES]; QUADS],
+        codes: [&[Words; 4]; CODES],
+        quads: [&[i32; 4]; QUADS],
+    ) {
+        let (run, mask) = (if bits <= 5 { 4 } else { 2 }, self.splat_int(0x0101_0101 * ((1 << bits) - 1)));
+        for column in 0..CODES {
+            let mut pairs = [self.splat_int(0); QUADS];
             for index in 0..4 {
-                let products = both!(_mm256_maddubs_epi16(codes[index]; _mm256_set1_epi32(quads[index])));
-                pairs = both!(_mm256_add_epi16(pairs, products));
-                if (index + 1) % run == 0 {
-                    let wide = both!(_mm256_madd_epi16(pairs; _mm256_set1_epi16(weight)));
-                    (sums, pairs) = (both!(_mm256_add_epi32(sums, wide)), [_mm256_setzero_si256(); 2]);
+                let mut field = cast(codes[column][index]);
+                if let Some(shift) = shift {
+                    field = self.and(self.shift_right(field, shift), mask);
+                }
+                for row in 0..QUADS {
+                    pairs[row] = self.add_pairs(pairs[row], field, quads[row][index]);
+                    if (index + 1) % run == 0 {
+                        let wide = self.widen_pairs(pairs[row], 1 << shift.unwrap_or(0));
+                        (sums[row][column], pairs[row]) = (self.add_ints(sums[row][column], wide), self.splat_int(0));
+                    }
                 }
             }
-            sums
         }
+    }
+
+    intrinsics! {
+        fn add_pairs(pairs: Ints, codes: Ints, quad: i32) -> Ints {
+            let products = both!(_mm256_maddubs_epi16(codes; _mm256_set1_epi32(quad)));
+            let sums = both!(_mm256_add_epi16(pairs, products));
+            both!(in_order(sums))
+        }
+        fn widen_pairs(pairs: Ints, weight: i16) -> Ints { both!(_mm256_madd_epi16(pairs; _mm256_set1_epi16(weight))) }
     }
 }
 
@@ -73,16 +105,18 @@ impl Simd for Avx2 {
 
     /// Two products of 8-bit codes can saturate 16 bits, so their nibbles are multiplied apart.
     #[inline(always)]
-    fn dot(self, bits: usize, sums: Ints, codes: &[Ints; 4], quads: &[i32; 4]) -> Ints {
+    fn dots<const CODES: usize, const QUADS: usize>(
+        self,
+        bits: usize,
+        sums: &mut [[Ints; CODES]; QUADS],
+        codes: [&[Words; 4]; CODES],
+        quads: [&[i32; 4]; QUADS],
+    ) {
         if bits <= 6 {
-            return self.dot_narrow(bits, sums, codes, quads, 1);
+            return self.field_dots(bits, None, sums, codes, quads);
         }
-        let (mut low, mut high, nibbles) = (*codes, *codes, self.splat_int(0x0F0F_0F0F));
-        for index in 0..4 {
-            low[index] = self.and(codes[index], nibbles);
-            high[index] = self.and(self.shift_right(codes[index], 4), nibbles);
-        }
-        self.dot_narrow(4, self.dot_narrow(4, sums, &low, quads, 1), &high, quads, 16)
+        self.field_dots(4, Some(0), sums, codes, quads);
+        self.field_dots(4, Some(4), sums, codes, quads);
     }
 
     intrinsics! {
@@ -112,6 +146,7 @@ impl Simd for Avx2 {
 
         fn splat_int(value: i32) -> Ints { [_mm256_set1_epi32(value); 2] }
         fn add_ints(a: Ints, b: Ints) -> Ints { both!(_mm256_add_epi32(a, b)) }
+        fn mul_shorts(a: Ints, b: Ints) -> Ints { both!(_mm256_mullo_epi16(a, b)) }
         fn and(a: Ints, b: Ints) -> Ints { both!(_mm256_and_si256(a, b)) }
         fn or(a: Ints, b: Ints) -> Ints { both!(_mm256_or_si256(a, b)) }
         fn xor(a: Ints, b: Ints) -> Ints { both!(_mm256_xor_si256(a, b)) }
@@ -124,6 +159,9 @@ impl Simd for Avx2 {
         fn to_floats(a: Ints) -> Floats { both!(_mm256_cvtepi32_ps(a)) }
         fn round(a: Floats) -> Ints { both!(_mm256_cvtps_epi32(a)) }
         fn widen_f16(values: [f16; LANES]) -> Floats { both!(_mm256_cvtph_ps(cast::<_, [__m128i; 2]>(values))) }
+        fn narrow_f16(a: Floats) -> [f16; LANES] {
+            cast([_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[0]), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a[1])])
+        }
         fn widen_u16(values: [u16; LANES]) -> Ints { both!(_mm256_cvtepu16_epi32(cast::<_, [__m128i; 2]>(values))) }
         fn widen_u8(values: [u8; LANES]) -> Ints {
             let bytes = cast(values);

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, intrinsics};
+use super::{LANES, Simd, Words, intrinsics};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Avx512(());
@@ -38,12 +38,11 @@ impl Simd for Avx512 {
 
     /// Takes a quad of every pair before the next of any, so that few operands are in registers at a time.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "a register tile reads best with indices")]
-    fn dot_each<const CODES: usize, const QUADS: usize>(
+    fn dots<const CODES: usize, const QUADS: usize>(
         self,
         _bits: usize,
         sums: &mut [[__m512i; CODES]; QUADS],
-        codes: [&[[f32; LANES]; 4]; CODES],
+        codes: [&[Words; 4]; CODES],
         quads: [&[i32; 4]; QUADS],
     ) {
         for index in 0..4 {
@@ -76,6 +75,7 @@ impl Simd for Avx512 {
 
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn add_ints(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi32(a, b) }
+        fn mul_shorts(a: __m512i, b: __m512i) -> __m512i { _mm512_mullo_epi16(a, b) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
@@ -85,17 +85,10 @@ impl Simd for Avx512 {
             _mm512_sra_epi32(a, _mm_cvtsi32_si128(bits as i32))
         }
 
-        fn dot(_bits: usize, sums: __m512i, codes: &[__m512i; 4], quads: &[i32; 4]) -> __m512i {
-            let mut sums = sums;
-            for index in 0..4 {
-                sums = _mm512_dpbusd_epi32(sums, codes[index], _mm512_set1_epi32(quads[index]));
-            }
-            sums
-        }
-
         fn to_floats(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
         fn round(a: __m512) -> __m512i { _mm512_cvtps_epi32(a) }
         fn widen_f16(values: [f16; LANES]) -> __m512 { _mm512_cvtph_ps(cast(values)) }
+        fn narrow_f16(a: __m512) -> [f16; LANES] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(a)) }
         fn widen_u16(values: [u16; LANES]) -> __m512i { _mm512_cvtepu16_epi32(cast(values)) }
         fn widen_u8(values: [u8; LANES]) -> __m512i { _mm512_cvtepu8_epi32(cast(values)) }
         fn look_up(table: [u8; 16], indices: __m512i) -> __m512i { _mm512_shuffle_epi8(cast([table; 4]), indices) }

@@ -1,5 +1,7 @@
 //! The vectors that kernels are written over: 16 lanes of 32 bits, which is a cache line and a row of a tile.
 
+#![allow(clippy::needless_range_loop, reason = "register tiles are nested arrays, which read best with indices")]
+
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -26,6 +28,9 @@ use crate::memory::LINE;
 
 /// The lanes of a vector.
 pub(crate) const LANES: usize = 16;
+
+/// A vector of integers in memory.
+pub(crate) type Words = [i32; LANES];
 
 /// How the lanes of a vector become one value.
 #[derive(Clone, Copy)]
@@ -70,6 +75,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn splat_int(self, value: i32) -> Self::Ints;
     /// Wraps on overflow.
     fn add_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Multiplies each half of each lane, and keeps the low 16 bits.
+    fn mul_shorts(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn and(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn or(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn xor(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
@@ -79,30 +86,22 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Shifts in the sign.
     fn shift_right_signed(self, a: Self::Ints, bits: usize) -> Self::Ints;
 
-    /// Adds to each lane the products of its four bytes in each of `codes`, which are below `2^bits`, with the four
-    /// signed bytes of the matching quad. It is exact.
-    fn dot(self, bits: usize, sums: Self::Ints, codes: &[Self::Ints; 4], quads: &[i32; 4]) -> Self::Ints;
-
-    /// [`Simd::dot`] of each of `codes`, whose lanes hold bytes, with each of `quads`.
-    #[inline(always)]
-    fn dot_each<const CODES: usize, const QUADS: usize>(
+    /// Multiplies each of `codes`, whose bytes are below `2^bits`, by each of `quads`. A lane of that pair's sums gains
+    /// the products of its four bytes in each vector with the four signed bytes of the matching quad. It is exact.
+    fn dots<const CODES: usize, const QUADS: usize>(
         self,
         bits: usize,
         sums: &mut [[Self::Ints; CODES]; QUADS],
-        codes: [&[[f32; LANES]; 4]; CODES],
+        codes: [&[Words; 4]; CODES],
         quads: [&[i32; 4]; QUADS],
-    ) {
-        for (sums, quads) in sums.iter_mut().zip(quads) {
-            for (sums, codes) in sums.iter_mut().zip(codes) {
-                *sums = self.dot(bits, *sums, &bytemuck::cast(*codes), quads);
-            }
-        }
-    }
+    );
 
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// Rounds ties to even. A lane that is NaN or out of range becomes any integer.
     fn round(self, a: Self::Floats) -> Self::Ints;
     fn widen_f16(self, values: [f16; LANES]) -> Self::Floats;
+    /// Rounds to nearest.
+    fn narrow_f16(self, a: Self::Floats) -> [f16; LANES];
     fn widen_u16(self, values: [u16; LANES]) -> Self::Ints;
     fn widen_u8(self, values: [u8; LANES]) -> Self::Ints;
     /// The entry of `table` for each byte of `indices`, which are below 16.
@@ -111,6 +110,14 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn unzip(self, a: Self::Ints) -> [[u16; LANES]; 2];
     /// Narrows lanes that are within the range of `i8`.
     fn narrow(self, a: Self::Ints) -> [i8; LANES];
+
+    /// [`Simd::dots`] of one pair.
+    #[inline(always)]
+    fn dot(self, bits: usize, sums: Self::Ints, codes: &[Self::Ints; 4], quads: &[i32; 4]) -> Self::Ints {
+        let mut sums = [[sums]];
+        self.dots(bits, &mut sums, [&bytemuck::cast(*codes)], [quads]);
+        sums[0][0]
+    }
 
     #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Self::Floats {

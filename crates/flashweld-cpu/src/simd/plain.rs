@@ -22,6 +22,18 @@ macro_rules! lanewise {
     )*};
 }
 
+#[inline]
+fn dot(mut sums: Ints, codes: &[Ints; 4], quads: &[i32; 4]) -> Ints {
+    for (codes, quad) in codes.iter().zip(quads) {
+        for (byte, factor) in quad.to_le_bytes().into_iter().enumerate() {
+            for (sum, code) in sums.iter_mut().zip(codes) {
+                *sum = sum.wrapping_add((code >> (8 * byte) & 0xFF) * i32::from(factor as i8));
+            }
+        }
+    }
+    sums
+}
+
 impl Simd for Plain {
     type Floats = Floats;
     type Ints = Ints;
@@ -42,6 +54,7 @@ impl Simd for Plain {
         fn min(a: Floats, b: Floats) -> Floats { if a[i] < b[i] { a[i] } else { b[i] } }
 
         fn add_ints(a: Ints, b: Ints) -> Ints { a[i].wrapping_add(b[i]) }
+        fn mul_shorts(a: Ints, b: Ints) -> Ints { a[i].wrapping_mul(b[i]) & 0xFFFF | ((a[i] >> 16) * (b[i] >> 16)) << 16 }
         fn and(a: Ints, b: Ints) -> Ints { a[i] & b[i] }
         fn or(a: Ints, b: Ints) -> Ints { a[i] | b[i] }
         fn xor(a: Ints, b: Ints) -> Ints { a[i] ^ b[i] }
@@ -84,15 +97,23 @@ impl Simd for Plain {
 
     /// Kept out of line: unrolled into every kernel, it would take most of the crate's build time.
     #[inline(never)]
-    fn dot(self, _bits: usize, mut sums: Ints, codes: &[Ints; 4], quads: &[i32; 4]) -> Ints {
-        for (codes, quad) in codes.iter().zip(quads) {
-            for (byte, factor) in quad.to_le_bytes().into_iter().enumerate() {
-                for (sum, code) in sums.iter_mut().zip(codes) {
-                    *sum = sum.wrapping_add((code >> (8 * byte) & 0xFF) * i32::from(factor as i8));
-                }
-            }
+    fn dots<const CODES: usize, const QUADS: usize>(
+        self,
+        _bits: usize,
+        sums: &mut [[Ints; CODES]; QUADS],
+        codes: [&[Ints; 4]; CODES],
+        quads: [&[i32; 4]; QUADS],
+    ) {
+        for (sums, quads) in sums.iter_mut().zip(quads) {
+            sums.iter_mut().zip(codes).for_each(|(sums, codes)| *sums = dot(*sums, codes, quads));
         }
-        sums
+    }
+
+    #[inline]
+    fn narrow_f16(self, a: Floats) -> [f16; LANES] {
+        let mut narrowed = [f16::ZERO; LANES];
+        narrowed.convert_from_f32_slice(&a);
+        narrowed
     }
 
     #[inline(never)]

@@ -26,7 +26,7 @@ macro_rules! on_each_set {
 on_each_set!(dots_never_saturate, lanes_keep_their_order, max_passes_over_nan, exp_is_accurate);
 
 fn dots_never_saturate<S: Simd>(simd: S) {
-    for bits in [4, 5, 6, 8] {
+    for bits in [2, 3, 4, 5, 6, 8] {
         let largest = u8::MAX >> (8 - bits);
         let random = (from_fn(|at| mix(at as u32) as u8 & largest), from_fn(|at| mix(!at as u32) as i8));
         for (codes, factors) in [([largest; 256], [i8::MIN; 16]), ([largest; 256], [i8::MAX; 16]), random] {
@@ -47,6 +47,13 @@ fn lanes_keep_their_order<S: Simd>(simd: S) {
     assert_eq!((simd.sum(ramp(1.0)), simd.largest(ramp(-20.0))), (136.0, -5.0));
     assert_eq!(simd.narrow(simd.round(ramp(-7.5))), [-8, -6, -6, -4, -4, -2, -2, 0, 0, 2, 2, 4, 4, 6, 6, 8]);
     assert_eq!(simd.lanes(simd.widen_f16(simd.lanes(ramp(-3.5)).map(f16::from_f32))), simd.lanes(ramp(-3.5)));
+    let ties = ramp(2041.0);
+    assert_eq!(simd.narrow_f16(ties), simd.lanes(ties).map(f16::from_f32));
+
+    let bytes: [u8; LANES] = from_fn(|lane| 250 - 9 * lane as u8);
+    assert_eq!(cast::<_, Words>(simd.widen_u8(bytes)), bytes.map(i32::from));
+    let indices: [u8; 64] = from_fn(|at| mix(at as u32) as u8 % 16);
+    assert_eq!(cast::<_, [u8; 64]>(simd.look_up(bytes, cast(indices))), indices.map(|index| bytes[usize::from(index)]));
 
     let words: [u32; LANES] = from_fn(|lane| mix(lane as u32));
     let [low, high] = simd.unzip(cast(words));
