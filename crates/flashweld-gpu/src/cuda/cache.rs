@@ -1,16 +1,9 @@
 //! Compiled kernels on disk. An entry is named by the hash of all that went into it, and starts with a checksum.
 
-use std::{
-    fs,
-    io::{self, Write},
-    path::PathBuf,
-};
+use std::{fs, io, path::PathBuf};
 
-use tempfile::NamedTempFile;
+use flashweld_core::cache;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128, xxh3_128_with_seed};
-
-/// Replaces the user's cache folder.
-const FOLDER_VARIABLE: &str = "FLASHWELD_CACHE";
 
 pub(super) struct Cache {
     folder: PathBuf,
@@ -22,10 +15,7 @@ fn checksum(key: &str, image: &[u8]) -> [u8; 16] {
 
 impl Cache {
     pub fn for_user() -> Option<Self> {
-        let root = super::variable(FOLDER_VARIABLE)
-            .map(PathBuf::from)
-            .or_else(|| Some(dirs::cache_dir()?.join("flashweld")))?;
-        Some(Self { folder: root.join("kernels") })
+        Some(Self { folder: cache::folder()?.join("kernels") })
     }
 
     fn path(&self, key: &str) -> PathBuf {
@@ -39,14 +29,8 @@ impl Cache {
         (*stored == checksum(key, image)).then(|| image.to_vec())
     }
 
-    /// Writes an entry under another name and renames it, so that no reader sees half of it.
     pub fn put(&self, key: &str, image: &[u8]) -> io::Result<()> {
-        fs::create_dir_all(&self.folder)?;
-        let mut file = NamedTempFile::new_in(&self.folder)?;
-        file.write_all(&checksum(key, image))?;
-        file.write_all(image)?;
-        file.persist(self.path(key))?;
-        Ok(())
+        cache::replace(&self.path(key), &[&checksum(key, image), image].concat())
     }
 }
 

@@ -9,11 +9,16 @@ use super::{
 };
 use crate::{Target, kernels::Program};
 
+/// What ptxas says when it serializes `wgmma`s or ignores `setmaxnreg`.
+const SLOW_PATH_REMARK: &str = "Potential Performance Loss";
+
 pub(super) struct Compiler {
     toolkit: Toolkit,
     /// NVRTC's name for the GPU.
     architecture: String,
     cache: Option<Cache>,
+    /// Whether a kernel that ptxas has slowed down is an error.
+    pub strict: bool,
 }
 
 pub(super) struct Compiled {
@@ -31,7 +36,7 @@ impl Compiler {
             Some(&older) if older < capability => format!("compute_{older}"),
             _ => format!("sm_{capability}"),
         };
-        Self { toolkit, architecture, cache: Cache::for_user() }
+        Self { toolkit, architecture, cache: Cache::for_user(), strict: false }
     }
 
     /// Whether NVRTC makes the GPU's own code, not PTX for the driver to finish.
@@ -47,16 +52,10 @@ impl Compiler {
             return Ok(Compiled { source, image });
         }
         options.extend(self.toolkit.includes.iter().map(|folder| format!("--include-path={}", folder.display())));
-        let image = self
-            .toolkit
-            .nvrtc
-            .compile(&source.text, &options, self.knows_gpu())
-            .map_err(|log| Error::Compile { kernel: program.name().into(), log })?;
-        if let Some(folder) = std::env::var_os("FW_DUMP") {
-            let hash = source.text.bytes().fold(0u32, |h, b| h.wrapping_mul(31).wrapping_add(b as u32));
-            let path = std::path::Path::new(&folder).join(format!("{}-{hash:08x}", program.name()));
-            std::fs::write(path.with_extension("cubin"), &image).unwrap();
-            std::fs::write(path.with_extension("cu"), format!("// {program:?}\n{}", source.text)).unwrap();
+        let refuse = |log| Error::Compile { kernel: program.name().into(), log };
+        let (image, remarks) = self.toolkit.nvrtc.compile(&source.text, &options, self.knows_gpu()).map_err(refuse)?;
+        if let Some(remark) = remarks.lines().find(|line| self.strict && line.contains(SLOW_PATH_REMARK)) {
+            return Err(refuse(remark.into()));
         }
         if let Some(cache) = &self.cache {
             // A cache that cannot be written costs only the time of compiling again.

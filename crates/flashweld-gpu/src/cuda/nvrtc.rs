@@ -69,8 +69,8 @@ impl Nvrtc {
         }
     }
 
-    /// Returns a cubin or PTX, or the compiler's messages.
-    pub fn compile(&self, source: &str, options: &[String], cubin: bool) -> Result<Vec<u8>, String> {
+    /// Returns a cubin or PTX with the compiler's remarks, or its errors.
+    pub fn compile(&self, source: &str, options: &[String], cubin: bool) -> Result<(Vec<u8>, String), String> {
         let text = |text: &str| CString::new(text).map_err(|error| error.to_string());
         let source = text(source)?;
         let options = options.iter().map(|option| text(option)).collect::<Result<Vec<_>, _>>()?;
@@ -90,12 +90,11 @@ impl Nvrtc {
                 copy_out(program, bytes.as_mut_ptr());
                 bytes
             };
-            let result = match (self.compile)(program, pointers.len() as c_int, pointers.as_ptr()) {
-                0 => Ok(output(if cubin { self.cubin } else { self.ptx })),
-                status => Err(format!(
-                    "NVRTC error {status}: {}",
-                    String::from_utf8_lossy(&output(self.log)).trim_end_matches('\0')
-                )),
+            let status = (self.compile)(program, pointers.len() as c_int, pointers.as_ptr());
+            let log = String::from_utf8_lossy(&output(self.log)).trim_end_matches('\0').to_owned();
+            let result = match status {
+                0 => Ok((output(if cubin { self.cubin } else { self.ptx }), log)),
+                _ => Err(format!("NVRTC error {status}: {log}")),
             };
             (self.destroy)(&mut program);
             result

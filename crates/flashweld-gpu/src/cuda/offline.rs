@@ -30,10 +30,12 @@ pub fn open_offline(capability: u32) -> Result<Arc<dyn Backend>> {
     let name = format!("compiler for sm_{capability}");
     let toolkit =
         Toolkit::find(u32::MAX, capability).map_err(|reason| Error::Unusable { device: name.clone(), reason })?;
+    let mut compiler = Compiler::new(toolkit, capability);
+    compiler.strict = true;
     Ok(Arc::new(Offline {
         info: DeviceInfo { kind: DeviceKind::Cuda, name, alignment: ALIGNMENT, max_buffer_bytes: None },
         target: target_of(capability, PROCESSORS, least_shared_bytes(capability)),
-        compiler: Compiler::new(toolkit, capability),
+        compiler,
         kernels: Kernels::default(),
     }))
 }

@@ -82,8 +82,18 @@ impl Pipe {
         self.barriers + self.stage(count) * BARRIER_PAIR_BYTES as u32
     }
 
+    /// Where the stage is in the pipe's memory.
+    pub fn offset(&self) -> u32 {
+        self.stage(self.count[0]) * comptime![self.shape.stage_bytes as u32]
+    }
+
     pub fn address(&self) -> u32 {
-        self.start + self.stage(self.count[0]) * comptime![self.shape.stage_bytes as u32]
+        self.start + self.offset()
+    }
+
+    /// Whether it is in an even round. The first ends when this first says no.
+    pub fn in_first_round(&self) -> bool {
+        self.parity(self.count[0]) == 0
     }
 
     /// The barrier that the stage's copies complete.

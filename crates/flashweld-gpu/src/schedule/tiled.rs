@@ -13,6 +13,7 @@ use super::{Launch, Schedule};
 use crate::{
     Target,
     kernels::{
+        PLAIN_UNITS,
         epilogue::Ending,
         operands::Setting,
         ptx::warpgroup::BOX_COLUMNS,
@@ -24,13 +25,10 @@ use crate::{
     },
 };
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
 /// The rows of a tile, as consumer warps and the slabs of each.
 const HEIGHTS: [(usize, usize); 4] = [(4, 1), (8, 1), (12, 1), (8, 2)];
 const WIDTHS: [usize; 6] = [8, 16, 32, 64, 128, 256];
+const FEW_TOKENS: usize = 32;
 const MAX_STAGES: usize = 8;
 /// The shared memory that is left for the cubes that stage the next call's activations, so that they can start early.
 const STAGING_BYTES: usize = 4 << 10;
@@ -69,7 +67,6 @@ pub(super) fn forced(projection: &Projection, tiling: Tiling, target: Target) ->
 
 /// The kernel with tiles of this size, if its registers and its pipes fit.
 fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: usize, target: Target) -> Option<Tiled> {
-    let target = if knob("FW_MMA", 0) == 1 { Target { cuda: Some(100), ..target } } else { target };
     let exact = projection.matrices.iter().any(|matrix| matrix.layout() == Layout::F32);
     let most_sums = if target.has_wgmma() && warps <= 8 { 128 } else { 64 };
     if exact || !target.has_mma() || slabs * tokens / 2 > most_sums {
@@ -83,14 +80,15 @@ fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: us
         warps,
         slabs,
         tokens,
+        // Two batches are in registers at a time, and three warpgroups have few.
         batch: if warps > 8 && tokens <= 64 { 2 } else { 4 / slabs },
         weight_stages: 2,
         input_stages: 3,
+        // ptxas serializes the `wgmma`s of a stage that is longer than a stretch.
         input_columns: (4096 / tokens).clamp(BOX_COLUMNS, STRETCH_COLUMNS),
-        knob: knob("FW_K", 0),
         target,
     };
-    with_stages(base, (target.shared_bytes - STAGING_BYTES).min(knob("FW_SMEM", 256) * 1024))
+    with_stages(base, target.shared_bytes - STAGING_BYTES)
 }
 
 /// Adds stages to whichever pipe runs less far ahead. Weights come from DRAM, so they need twice the lead.
@@ -150,27 +148,36 @@ impl Choice {
         counts.into_iter().map(|sharers| Self { sharers, ..self }).collect()
     }
 
-    /// About how long a call takes, in a multiprocessor's clocks.
+    /// About how long a call takes, in a multiprocessor's clocks. The rates, all per clock, are fitted to an H100.
     fn clocks(&self) -> f32 {
-        let Tiled { operand, target, .. } = self.config;
+        let Tiled { operand, target, warps, .. } = self.config;
         let Tiling { rows, tokens, .. } = self.tiling();
-        let (columns, stage_bytes) = (operand.slice_columns(), self.config.weight_pipe().stage_bytes);
-        let multiplying = (rows * tokens * columns) as f32 / if target.has_wgmma() { 1900.0 } else { 1000.0 };
-        let decoding = (rows * columns) as f32 / if self.config.warps == 4 { 40.0 } else { 56.0 };
-        let copying = (stage_bytes + 2 * tokens * columns) as f32 / 36.0;
-        let slice = (multiplying.max(decoding) + 0.3 * multiplying.min(decoding)).max(copying);
+        let columns = operand.slice_columns();
+        let (weight_bytes, input_bytes) = (self.config.weight_pipe().stage_bytes as f32, (2 * tokens * columns) as f32);
+        let multiplying = (rows * tokens * columns) as f32 / if target.has_wgmma() { 1550.0 } else { 900.0 };
+        let decoding = (rows * columns) as f32
+            / if warps == 4 {
+                13.8
+            } else if rows == 128 {
+                22.1
+            } else {
+                25.7
+            };
+        let slice = multiplying.hypot(decoding).max((weight_bytes + input_bytes) / 33.5);
 
-        let waves = self.tiles() / target.processors;
-        let slices = waves * operand.slices() + self.shared_slices().div_ceil(self.sharers);
-        let streaming =
-            (self.config.row_tiles() * operand.slices() * stage_bytes) as f32 / (13.0 * target.processors as f32);
-        let sums = (rows * tokens * size_of::<f32>()) as f32 / 40.0;
+        // Cubes whose shares are not aligned read different columns at any time, so L2 serves them worse.
         let shared = self.shared_tiles().max(1);
-        let parts = self.sharers.div_ceil(shared) + usize::from(!self.sharers.is_multiple_of(shared));
-        let joining = if parts > 1 { 2000.0 + sums * (parts + 1) as f32 } else { 0.0 };
-        (slices as f32 * slice).max(streaming)
-            + joining
-            + self.tiles().div_ceil(target.processors) as f32 * (600.0 + sums)
+        let drifts = !self.sharers.is_multiple_of(shared);
+        let drifting = if drifts && self.token_tiles() > 1 { (weight_bytes + 0.66 * input_bytes) / 21.2 } else { 0.0 };
+        let busy = (self.tiles() / target.processors * operand.slices()) as f32 * slice
+            + self.shared_slices().div_ceil(self.sharers) as f32 * slice.max(drifting);
+        let streaming =
+            (self.config.row_tiles() * operand.slices()) as f32 * weight_bytes / (13.0 * target.processors as f32);
+
+        let sum_bytes = (rows * tokens * size_of::<f32>()) as f32;
+        let parts = self.sharers.div_ceil(shared) + usize::from(drifts);
+        let joining = if parts > 1 { 1820.0 + sum_bytes * (parts + 1) as f32 / 30.7 } else { 0.0 };
+        busy.max(streaming) + joining + self.tiles().div_ceil(target.processors) as f32 * sum_bytes / 59.5
     }
 
     pub fn schedule(&self, projection: &Projection) -> Schedule {
@@ -188,7 +195,7 @@ impl Choice {
             InputForm::Quantized => (Form::Codes, 0.0),
         };
         // Few tokens are spread over small cubes, for a short wait. Many are each read once.
-        let most_units = if tokens <= knob("FW_FEW", 32) { 256 } else { target.max_units };
+        let most_units = if tokens <= FEW_TOKENS { PLAIN_UNITS } else { target.max_units };
         let steps = operand.padded_columns() / STEP_COLUMNS;
         let units = steps.div_ceil(steps.div_ceil(most_units)).next_multiple_of(32);
         let stage = Stage { operand, form, units, target };

@@ -5,14 +5,15 @@ use flashweld_core::{
     layout::{CHUNK_GROUPS, GROUP_CODES, TILE_ROWS},
 };
 
-use crate::{Target, kernels::epilogue::Ending};
+use crate::{
+    Target,
+    kernels::{epilogue::Ending, pipe::PipeShape},
+};
 
 /// The units that take one chunk together: four quads of rows times eight groups.
 pub const TEAM: usize = 32;
 /// The pairs that the epilogue finishes for each tile and token.
 pub const TILE_PAIRS: usize = TILE_ROWS / 2;
-/// The bytes of a stage's barrier.
-pub const BARRIER_BYTES: usize = 8;
 
 /// Where the main loop finds the activations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -121,8 +122,17 @@ impl Project {
         self.unit_count() / self.target.plane
     }
 
-    pub fn stage_bytes(&self) -> usize {
-        self.teams * self.shapes().map(|shape| shape.layout().chunk_bytes(CHUNK_GROUPS)).max().unwrap_or(0)
+    pub fn ring(&self) -> PipeShape {
+        let chunk_bytes = self.shapes().map(|shape| shape.layout().chunk_bytes(CHUNK_GROUPS)).max().unwrap_or(0);
+        let Self { stages, teams, target, .. } = *self;
+        PipeShape {
+            stages,
+            stage_bytes: teams * chunk_bytes,
+            copies: 1,
+            reading_warps: teams,
+            lanes_read: true,
+            target,
+        }
     }
 
     /// The blocks of codes in shared memory.
@@ -144,6 +154,6 @@ impl Project {
     pub fn shared_bytes(&self) -> usize {
         let activations = self.staged_code_blocks() * (GROUP_CODES + 8) + self.staged_float_blocks() * GROUP_CODES * 4;
         let sums = self.tokens * (self.round * self.partial_stride() + self.parts()) * 4;
-        activations + sums + self.stages * (self.stage_bytes() + 2 * BARRIER_BYTES) + 384
+        activations + sums + self.ring().bytes() + self.ring().barrier_bytes() + 384
     }
 }

@@ -16,7 +16,7 @@ use flashweld_core::{layout::TILE_ROWS, operand::Role};
 pub use self::config::{Project, Staging, TEAM, TILE_PAIRS};
 use self::{
     dot::accumulate,
-    ring::{Ring, ring_memory},
+    ring::{open_ring, produce, ring_memory},
     staging::{Activations, prefetch_norm},
 };
 use super::{
@@ -24,6 +24,7 @@ use super::{
     collective::{Reduce, across_lanes, cube_index, filled, unit},
     epilogue::Pair,
     operands::operand,
+    pipe::Pipe,
     ptx,
     weights::{QUAD_ROWS, TILE_QUADS, chunk_start},
 };
@@ -94,11 +95,11 @@ fn project(#[comptime] config: Project) {
     ptx::launch_next(config.target);
     prefetch_norm(cube, config);
     let stages = ring_memory(config);
-    let mut ring = Ring::new(&stages, config);
+    let mut ring = open_ring(&stages, config);
     if comptime![config.stages > 0] {
         if team == config.teams {
             if unit() % TEAM == 0 {
-                ring.produce(start, end, config);
+                produce(&mut ring, start, end, config);
             }
             terminate!();
         }
@@ -142,7 +143,7 @@ fn begin_pair(first: usize, end: usize, first_token: usize, #[comptime] config: 
 fn run_round(
     pair: &Pair,
     activations: &Activations,
-    ring: &mut Ring,
+    ring: &mut Pipe,
     stages: &[U4],
     partials: &mut [f32],
     team: usize,
@@ -193,7 +194,7 @@ fn multiply_tile(
     slot: usize,
     team: usize,
     activations: &Activations,
-    ring: &mut Ring,
+    ring: &mut Pipe,
     stages: &[U4],
     #[comptime] config: Project,
 ) -> Array<f32> {
@@ -206,11 +207,12 @@ fn multiply_tile(
             let chunks = comptime![config.chunks(index)];
             if comptime![config.stages > 0] {
                 for first in range_stepped(0usize, chunks, config.teams) {
-                    let start = ring.acquire(config) + chunk_start(0usize, team, shape);
+                    ring.await_full();
+                    let start = ring.offset() as usize / 16 + chunk_start(0usize, team, shape);
                     if comptime![chunks % config.teams == 0] || first + team < chunks {
                         accumulate(&mut sums, stages, start, first + team, activations, shape, config);
                     }
-                    ring.release(config);
+                    ring.release();
                 }
             } else {
                 let packed = operand::<U4>(comptime![Role::Matrix(index as u8)]);

@@ -1,37 +1,22 @@
-//! Hopper's weight pipeline: a producer warp fills a ring of stages in shared memory with bulk copies. A stage is one
-//! chunk for each team, which is one contiguous range of a tile.
-//!
-//! Weights do not depend on earlier kernels, so the ring is filled while those still run, and DRAM stays busy across
-//! the gaps between launches. Until the teams start, the producer keeps only one stage in flight: a deeper queue
-//! would make every load and store on the critical path wait behind it.
+//! Hopper's weight pipeline: a producer warp fills a [`Pipe`] with bulk copies. A stage is one chunk for each team, which
+//! is one contiguous range of a tile. It is filled while earlier kernels still run, so that DRAM stays busy across the
+//! gaps between launches.
 
 use cubecl::prelude::*;
 use flashweld_core::operand::Role;
 
-use super::{
-    config::{BARRIER_BYTES, Project},
-    locate,
-};
+use super::{config::Project, locate};
 use crate::kernels::{
     U4,
     collective::unit,
     operands::operand,
+    pipe::Pipe,
     ptx,
     weights::{chunk_start, run_bytes},
 };
 
 /// A prefetch does not say when it is done, so each is given about the time of a DRAM access.
 const LOOKAHEAD_PAUSE_NS: u32 = 600;
-
-/// The ring's memory, and a place in it.
-#[derive(CubeType, CubeTypeMut)]
-pub struct Ring {
-    /// The shared addresses of the first stage and of the first barrier.
-    stages: u32,
-    barriers: u32,
-    stage: u32,
-    parity: u32,
-}
 
 /// A place in the cube's sequence of stages.
 #[derive(CubeType, CubeTypeMut, Clone, Copy)]
@@ -43,101 +28,52 @@ struct Cursor {
 
 #[cube]
 pub fn ring_memory(#[comptime] config: Project) -> Shared<[U4]> {
-    Shared::<[U4]>::new_aligned_slice(comptime![(config.stages * config.stage_bytes() / 16).max(1)], 128usize)
+    Shared::<[U4]>::new_aligned_slice(comptime![(config.ring().bytes() / 16).max(1)], 128usize)
 }
 
+/// The whole cube calls this. With no stages it does nothing, and the ring must not be used.
 #[cube]
-impl Ring {
-    /// The whole cube calls this. With no stages it does nothing, and the ring must not be used.
-    pub fn new(memory: &[U4], #[comptime] config: Project) -> Ring {
-        let mut ring = Ring { stages: 0u32, barriers: 0u32, stage: 0u32, parity: 0u32 };
-        if comptime![config.stages > 0] {
-            let barriers = Shared::<[u64]>::new_slice(comptime![2 * config.stages]);
-            ring.stages = ptx::shared_address::<U4>(memory);
-            ring.barriers = ptx::shared_address::<u64>(&barriers);
-            if unit() == config.unit_count() {
-                #[unroll]
-                for stage in 0..comptime![config.stages as u32] {
-                    ptx::barrier_init(full(ring.barriers, stage), 1u32);
-                    ptx::barrier_init(empty(ring.barriers, stage), comptime![config.unit_count() as u32]);
-                }
-                ptx::publish_shared();
-            }
-            sync_cube();
+pub fn open_ring(memory: &[U4], #[comptime] config: Project) -> Pipe {
+    if comptime![config.stages > 0] {
+        let barriers = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * config.stages]));
+        let ring = Pipe::new(ptx::shared_address::<U4>(memory), barriers, comptime![config.ring()]);
+        if unit() == config.unit_count() {
+            ring.open();
         }
+        sync_cube();
         ring
-    }
-
-    fn next(&mut self, #[comptime] config: Project) {
-        self.stage += 1;
-        if self.stage == comptime![config.stages as u32] {
-            self.stage = 0;
-            self.parity ^= 1;
-        }
-    }
-
-    /// Streams slots `start..end`. One unit calls this.
-    pub fn produce(&mut self, start: usize, end: usize, #[comptime] config: Project) {
-        let mut cursor = Cursor { slot: start, chunk: 0usize };
-        let started = empty(self.barriers, 0u32);
-        while cursor.slot < end && self.parity == 0 {
-            let (address, bytes) = cursor.advance(config);
-            if self.stage > 0 {
-                let previous = full(self.barriers, self.stage - 1);
-                let mut waiting = true;
-                while waiting {
-                    waiting = !(ptx::barrier_poll(previous, 0u32) || ptx::barrier_poll(started, 0u32));
-                }
-            }
-            self.fill(address, bytes, config);
-        }
-        let mut further = cursor;
-        for _ in 0..config.lookahead {
-            ptx::sleep(LOOKAHEAD_PAUSE_NS);
-            if further.slot >= end || ptx::barrier_poll(started, 0u32) {
-                break;
-            }
-            let (address, bytes) = further.advance(config);
-            ptx::bulk_prefetch(address, bytes);
-        }
-        // The waits below are bounded, so they must not include the previous kernel, however long that takes.
-        ptx::await_previous(config.target);
-        while cursor.slot < end {
-            let (address, bytes) = cursor.advance(config);
-            ptx::barrier_wait(empty(self.barriers, self.stage), self.parity ^ 1, config.target);
-            self.fill(address, bytes, config);
-        }
-    }
-
-    fn fill(&mut self, address: u64, bytes: u32, #[comptime] config: Project) {
-        let to = self.stages + self.stage * comptime![config.stage_bytes() as u32];
-        ptx::bulk_copy(to, address, bytes, full(self.barriers, self.stage), true, config.target);
-        self.next(config);
-    }
-
-    /// Waits for the next stage, and returns where it starts in the ring's memory, in vectors.
-    pub fn acquire(&self, #[comptime] config: Project) -> usize {
-        ptx::barrier_wait(full(self.barriers, self.stage), self.parity, config.target);
-        self.stage as usize * comptime![config.stage_bytes() / 16]
-    }
-
-    /// Says that this unit has read the stage.
-    pub fn release(&mut self, #[comptime] config: Project) {
-        ptx::barrier_arrive(empty(self.barriers, self.stage));
-        self.next(config);
+    } else {
+        Pipe::new(0u32, 0u32, comptime![config.ring()])
     }
 }
 
-/// The barrier that a stage's copy completes.
+/// Streams slots `start..end`. One unit calls this.
 #[cube]
-fn full(barriers: u32, stage: u32) -> u32 {
-    barriers + stage * comptime![2 * BARRIER_BYTES as u32]
-}
-
-/// The barrier that the teams complete when they have read a stage.
-#[cube]
-fn empty(barriers: u32, stage: u32) -> u32 {
-    full(barriers, stage) + comptime![BARRIER_BYTES as u32]
+pub fn produce(ring: &mut Pipe, start: usize, end: usize, #[comptime] config: Project) {
+    let mut cursor = Cursor { slot: start, chunk: 0usize };
+    while cursor.slot < end && ring.in_first_round() {
+        let (address, bytes) = cursor.advance(config);
+        ring.await_shallow_queue();
+        ring.copy(0u32, address, bytes, true);
+        ring.finish_copies();
+    }
+    let mut further = cursor;
+    for _ in 0..config.lookahead {
+        ptx::sleep(LOOKAHEAD_PAUSE_NS);
+        if further.slot >= end || ring.has_started() {
+            break;
+        }
+        let (address, bytes) = further.advance(config);
+        ptx::bulk_prefetch(address, bytes);
+    }
+    // The waits below are bounded, so they must not include the previous kernel, however long that takes.
+    ptx::await_previous(config.target);
+    while cursor.slot < end {
+        let (address, bytes) = cursor.advance(config);
+        ring.await_empty();
+        ring.copy(0u32, address, bytes, true);
+        ring.finish_copies();
+    }
 }
 
 #[cube]

@@ -66,19 +66,12 @@ pub fn set(#[comptime] registers: Registers, #[comptime] index: usize, value: f3
     gpu_asm!("mov.b32 {}, {};", const registers.at(index), in(_) value, options(nomem));
 }
 
-/// The descriptor of a tile in shared memory, without swizzling. It is made of blocks of 8 rows of 16 bytes, which are
-/// `along_k` bytes apart within a row of blocks, and `across` bytes apart between such rows.
-#[cube]
-pub fn plain_tile(address: u32, #[comptime] along_k: usize, #[comptime] across: usize) -> U2 {
-    vector2::<u32>(((address & 0x3FFFF) >> 4) | comptime![(along_k as u32 >> 4) << 16], comptime![across as u32 >> 4])
-}
-
 /// The descriptor of a tile of adjacent 128-byte rows, with the 128-byte swizzle. If it is read transposed, each
 /// further 64 columns are `next_box` bytes on.
 #[cube]
 pub fn swizzled_tile(address: u32, #[comptime] next_box: usize) -> U2 {
-    let plain = plain_tile(address, next_box, 1024usize);
-    vector2::<u32>(plain.extract(0usize), plain.extract(1usize) | 0x4000_0000u32)
+    let start = ((address & 0x3FFFF) >> 4) | comptime![(next_box as u32 >> 4) << 16];
+    vector2::<u32>(start, comptime![(SWIZZLE_BYTES as u32 >> 4) | 0x4000_0000])
 }
 
 /// The descriptor of the tile that starts `bytes` further on.

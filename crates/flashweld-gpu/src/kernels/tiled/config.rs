@@ -74,7 +74,6 @@ pub struct Tiled {
     pub input_stages: usize,
     /// The columns of a stage of activations.
     pub input_columns: usize,
-    pub knob: usize,
     pub target: Target,
 }
 
