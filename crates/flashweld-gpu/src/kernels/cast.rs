@@ -26,6 +26,12 @@ pub fn load_element(#[comptime] role: Role, index: usize, #[comptime] dtype: Dty
     }
 }
 
+/// The length of an operand of a 16-bit type.
+#[cube]
+pub fn element_count(#[comptime] role: Role, #[comptime] dtype: Dtype) -> usize {
+    if comptime![dtype == Dtype::F16] { operand::<f16>(role).len() } else { operand::<u16>(role).len() }
+}
+
 #[cube]
 pub fn store_element(#[comptime] role: Role, index: usize, value: f32, #[comptime] dtype: Dtype) {
     if comptime![dtype == Dtype::F32] {

@@ -1,6 +1,7 @@
 //! Where a unit is, and what units compute together. Every unit of a plane or cube must make the same calls.
 
 use cubecl::prelude::*;
+use flashweld_core::attention::Dtype;
 use half::f16;
 
 use super::{
@@ -94,6 +95,16 @@ pub fn unpack_halves(word: u32) -> F2 {
     F2::cast_from(Vector::<f16, Const<2>>::reinterpret(word))
 }
 
+/// The two 16-bit floats of a word.
+#[cube]
+pub fn unpack_pair(word: u32, #[comptime] dtype: Dtype) -> F2 {
+    if comptime![dtype == Dtype::F16] {
+        unpack_halves(word)
+    } else {
+        vector2::<f32>(f32::reinterpret(word << 16), f32::reinterpret(word & 0xFFFF_0000u32))
+    }
+}
+
 #[cube]
 pub fn pack_halves(low: f32, high: f32) -> u32 {
     u32::reinterpret(Vector::<f16, Const<2>>::cast_from(vector2::<f32>(low, high)))
@@ -113,6 +124,13 @@ pub fn vector4<N: Numeric>(x: N, y: N, z: N, w: N) -> Vector<N, Const<4>> {
     vector.insert(2usize, z);
     vector.insert(3usize, w);
     vector
+}
+
+/// An element that is known at run time, without the indexing that would move registers to memory.
+#[cube]
+pub fn pick(vector: U4, index: usize) -> u32 {
+    let low = select(index % 2 == 0, vector.extract(0usize), vector.extract(1usize));
+    select(index < 2, low, select(index % 2 == 0, vector.extract(2usize), vector.extract(3usize)))
 }
 
 /// An array of one value.

@@ -7,12 +7,13 @@ use cubecl::prelude::*;
 use flashweld_core::{
     RopePairing,
     op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, PAGE_TOKENS, QkvEpilogue},
-    operand::Role,
+    kv::{KvFormat, Side},
+    operand::{POOLS, Role},
 };
-use half::f16;
 
 use super::{
     F2, Program,
+    cast::{element_count, store_element},
     collective::{token_and_item, vector2},
     operands::{Setting, operand, read, setting, token_count},
     ptx,
@@ -31,6 +32,7 @@ impl Ending {
     pub fn new(mut epilogue: Epilogue, rows: usize) -> Self {
         if let Epilogue::Qkv(qkv) = &mut epilogue {
             qkv.sequence_tokens = qkv.sequence_tokens.min(2);
+            qkv.cache = qkv.cache.map(KvFormat::exact);
         }
         Self { epilogue, rows }
     }
@@ -111,7 +113,7 @@ impl Pair {
         } else if comptime![ending.qkv().is_some()] {
             let qkv = comptime![ending.qkv().unwrap()];
             if live {
-                if comptime![qkv.cache || qkv.rope.is_some()] {
+                if comptime![qkv.cache.is_some() || qkv.rope.is_some()] {
                     position = read::<u32>(Role::Positions, token);
                 }
                 if comptime![qkv.rope.is_some()] {
@@ -150,7 +152,7 @@ impl Pair {
     /// Starts the read that depends on the position.
     pub fn find_page(&self) -> u32 {
         let mut page = self.page;
-        if comptime![self.ending.qkv().is_some_and(|qkv| qkv.cache)] {
+        if comptime![self.ending.qkv().is_some_and(|qkv| qkv.cache.is_some())] {
             let table = operand::<u32>(Role::PageTable);
             let mut sequence = self.token;
             let mut sequences = token_count();
@@ -198,9 +200,9 @@ impl Pair {
         if self.matrix == 0 {
             self.store(Role::Output, first, second, comptime![self.ending.rows]);
         } else if self.matrix == 1 {
-            self.store_kv(Role::Keys, first, second, page, qkv);
+            self.store_kv(Side::Keys, first, second, page, qkv);
         } else {
-            self.store_kv(Role::Values, first, second, page, qkv);
+            self.store_kv(Side::Values, first, second, page, qkv);
         }
     }
 
@@ -217,18 +219,18 @@ impl Pair {
         }
     }
 
-    fn store_kv(&self, #[comptime] role: Role, first: f32, second: f32, page: u32, #[comptime] qkv: QkvEpilogue) {
-        if comptime![qkv.cache] {
-            let mut pool = operand::<f16>(role);
-            if (page as usize) < pool.len() / comptime![qkv.heads.page_elements()] {
+    fn store_kv(&self, #[comptime] side: Side, first: f32, second: f32, page: u32, #[comptime] qkv: QkvEpilogue) {
+        if comptime![qkv.cache.is_some()] {
+            let (role, dtype) = comptime![(POOLS[0][side as usize], qkv.cache.unwrap().code(side).dtype())];
+            if (page as usize) < element_count(role, dtype) / comptime![qkv.heads.page_elements()] {
                 let dim = comptime![qkv.heads.dim];
                 let slot = (page as usize * qkv.heads.kv + self.first / dim) * PAGE_TOKENS
                     + self.position as usize % PAGE_TOKENS;
-                pool[slot * dim + self.first % dim] = f16::cast_from(first);
-                pool[slot * dim + self.second % dim] = f16::cast_from(second);
+                store_element(role, slot * dim + self.first % dim, first, dtype);
+                store_element(role, slot * dim + self.second % dim, second, dtype);
             }
         } else {
-            self.store(role, first, second, comptime![self.ending.kv_rows()]);
+            self.store(comptime![POOLS[0][side as usize]], first, second, comptime![self.ending.kv_rows()]);
         }
     }
 }

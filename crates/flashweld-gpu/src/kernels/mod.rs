@@ -22,6 +22,7 @@ pub mod rows;
 pub mod sample;
 pub mod scan;
 pub mod tiled;
+pub mod turbo;
 pub mod weights;
 
 use std::fmt::Debug;

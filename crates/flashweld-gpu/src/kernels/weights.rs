@@ -3,12 +3,13 @@
 use cubecl::prelude::*;
 use flashweld_core::{
     MatrixShape,
+    attention::Dtype,
     layout::{CHUNK_GROUPS, Layout, Scales},
 };
 
 use super::{
     U2, U4,
-    collective::{filled, unpack_halves, vector2},
+    collective::{filled, pick, unpack_halves, unpack_pair, vector2},
     ptx,
 };
 use crate::Target;
@@ -70,13 +71,6 @@ pub fn run_bytes(first: usize, #[comptime] chunks: usize, #[comptime] matrix: Ma
     (last - first) * comptime![layout.chunk_bytes(CHUNK_GROUPS)]
         + chunk_groups(last, matrix) * comptime![layout.chunk_scale_offset(1)]
         + comptime![layout.chunk_bytes(0)]
-}
-
-/// An element that is known at run time, without the indexing that would move registers to memory.
-#[cube]
-fn pick(vector: U4, index: usize) -> u32 {
-    let low = select(index % 2 == 0, vector.extract(0usize), vector.extract(1usize));
-    select(index < 2, low, select(index % 2 == 0, vector.extract(2usize), vector.extract(3usize)))
 }
 
 /// The elements of quad `place` of a plane of bytes or of pairs of bytes, which starts at vector `plane`.
@@ -297,12 +291,9 @@ impl RowGroup {
         let layout = comptime![self.layout];
         if comptime![layout == Layout::F32] {
             f32::reinterpret(self.words[column])
-        } else if comptime![layout == Layout::F16] {
-            unpack_halves(self.words[comptime![column / 2]]).extract(comptime![column % 2])
-        } else if comptime![layout == Layout::BF16] {
-            f32::reinterpret(
-                (self.words[comptime![column / 2]] << comptime![16 - 16 * (column % 2) as u32]) & 0xFFFF_0000u32,
-            )
+        } else if comptime![!layout.is_quantized()] {
+            let dtype = comptime![if layout == Layout::F16 { Dtype::F16 } else { Dtype::BF16 }];
+            unpack_pair(self.words[comptime![column / 2]], dtype).extract(comptime![column % 2])
         } else {
             let code = signed_byte(self.codes(comptime![column / 4]), comptime![column % 4]);
             let half = comptime![column / 16];

@@ -1,6 +1,7 @@
 //! Chooses the shape of the decode attention kernel.
 
 use flashweld_core::{
+    kv::DecodeOptions,
     op::Heads,
     operand::{COUNTER_BYTES, Role},
 };
@@ -9,54 +10,92 @@ use super::{Launch, Schedule};
 use crate::{
     Target,
     kernels::{
-        decode_attention::{Attend, MergeSplits, PARTS, TILE_HEADS},
+        decode_attention::{Attend, MergeSplits, SOFT_CAP, TILE_ROWS, WINDOW},
         operands::Setting,
+        turbo::rotation::Spread,
     },
 };
 
-/// Above this a warp's share of K, V and the output does not fit its registers.
-const MAX_MMA_DIM: usize = 256;
-/// The vectors of queries, and as many of outputs, that a lane of the portable loop can keep in registers.
-const MAX_LANE_VECTORS: usize = 8;
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+const TEAMS: usize = 8;
+/// The dimensions of all a warp's tiles of outputs that its registers hold with ease.
+const TILE_DIMS: usize = 256;
+/// The quads of queries, and as many of outputs, that a lane of the portable loop can keep in registers.
+const MAX_LANE_QUADS: usize = 8;
 /// More splits would cost more to merge than they gain.
 const MAX_SPLITS: usize = 64;
+const MAX_STAGES: usize = 6;
 
-pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, target: Target) -> Schedule {
-    let mma = target.has_mma() && heads.dim <= MAX_MMA_DIM;
-    let mut config = Attend { heads, cube_heads: 1, splits: 1, lanes: 32, mma, bulk: false, target };
-    let mut most_heads = TILE_HEADS;
-    if !mma {
-        config.lanes = config.vectors().next_power_of_two().clamp(4, target.plane);
-        most_heads =
-            (MAX_LANE_VECTORS / config.lane_vectors()).min(target.shared_bytes / (PARTS * config.record() * 4));
-    }
-    config.cube_heads = heads.group().div_ceil(heads.group().div_ceil(most_heads.max(1)));
-
-    let other_bytes = (PARTS * config.records() + TILE_HEADS * heads.dim.next_multiple_of(32)) * size_of::<f32>() + 256;
-    config.bulk = mma && target.has_hopper_pipeline() && config.bulk_bytes() + other_bytes <= target.shared_bytes;
+pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeOptions, target: Target) -> Schedule {
+    let base = Attend {
+        heads,
+        queries: options.sequence_tokens,
+        format: options.format,
+        window: options.window.is_some(),
+        soft_cap: options.soft_cap.is_some(),
+        sinks: options.sinks,
+        unfused: options.unfused,
+        rows: 1,
+        splits: 1,
+        merges: false,
+        teams: TEAMS,
+        lanes: 32,
+        stages: 0,
+        knob: knob("FW_K", 0),
+        target,
+    };
+    let mut config = if target.has_mma() { with_pipes(base) } else { portable(base) };
 
     // Lengths are known only on the device, so there are always enough splits to fill it.
-    let works = tokens * config.token_cubes();
-    if works <= COUNTER_BYTES / size_of::<u32>() {
-        config.splits = (target.processors / works).clamp(1, MAX_SPLITS);
-    }
+    let works = tokens / config.queries * config.sequence_cubes();
+    config.splits = (target.processors / works).clamp(1, MAX_SPLITS);
+    // The split of the exact keys is short. It gets a multiprocessor of its own only where there are many.
+    config.splits += usize::from(config.format.is_coded() && config.splits < knob("FW_MANY", 8));
+    config.merges = target.has_device_fence() && !config.unfused && works <= COUNTER_BYTES / size_of::<u32>();
 
     let mut schedule = Schedule::default();
-    let partials = (config.splits > 1)
-        .then(|| (Role::Scratch, schedule.reserve(works * config.splits * config.records() * size_of::<f32>())));
+    let record_bytes = works * config.splits * config.records() * size_of::<[f32; 4]>();
+    let records = (config.splits > 1).then(|| (Role::Scratch, schedule.reserve(record_bytes)));
+    let window = options.window.map_or(0, |keys| u32::try_from(keys).unwrap_or(u32::MAX));
+    let complete = |launch: Launch| launch.with(WINDOW, window).redirect(records.as_slice());
     let attend = Launch::new(config, target.grid(works * config.splits), tokens).with(Setting::Real, scale.to_bits());
-    schedule.launches.push(attend.redirect(partials.as_slice()));
-    if config.splits > 1 && !target.has_device_fence() {
-        schedule.launches.push(Launch::new(MergeSplits(config), works, tokens).redirect(partials.as_slice()));
+    schedule.launches.push(complete(attend.with(SOFT_CAP, options.soft_cap.unwrap_or(0.0).to_bits())));
+    if config.splits > 1 && !config.merges {
+        schedule.launches.push(complete(Launch::new(MergeSplits(config), works, tokens)));
     }
-    let main_loop = match (mma, target.has_mma()) {
-        (true, _) => "mma.sync",
-        (false, true) => "portable (the head is too wide for mma.sync)",
-        (false, false) => "portable",
+    let main_loop = match config.stages {
+        0 => "portable".into(),
+        stages => format!("mma.sync, {} warps with {stages} stages each", config.teams),
     };
     schedule.description = format!(
-        "{main_loop} decode attention: {} heads share each read, and long contexts take {} splits",
-        config.cube_heads, config.splits
+        "decode attention over {} ({main_loop}): {} rows share each read, and long contexts take {} splits",
+        config.format, config.rows, config.splits
     );
     schedule
+}
+
+/// Spreads the rows evenly over as few cubes as hold them.
+fn with_rows(config: Attend, most: usize) -> Attend {
+    Attend { rows: config.all_rows().div_ceil(config.all_rows().div_ceil(most.max(1))), ..config }
+}
+
+/// As many warps as have room for a pipe: within a slot if that can be, so that the next kernel fits beside it.
+fn with_pipes(base: Attend) -> Attend {
+    let base = with_rows(base, TILE_ROWS * (TILE_DIMS / base.heads.dim).clamp(1, 3));
+    let (slot, whole) = (base.target.slot_bytes().end, base.target.shared_bytes);
+    let fitting = |(budget, teams, least): (usize, usize, usize)| {
+        let deepest_first = (least..=knob("FW_STAGES", MAX_STAGES)).rev().map(|stages| Attend { teams, stages, ..base });
+        deepest_first.into_iter().find(|config| config.shared_bytes() <= budget)
+    };
+    let shapes = [(if knob("FW_WHOLE", 0) == 1 { whole } else { slot }, TEAMS, knob("FW_LEAST", 3)), (whole, TEAMS, 2), (whole, TEAMS / 2, 2), (whole, TEAMS / 4, 2)];
+    shapes.into_iter().find_map(fitting).expect("two warps with two stages fit every GPU that has mma.sync")
+}
+
+fn portable(base: Attend) -> Attend {
+    let base = Attend { lanes: Spread::new(base.heads.dim, base.target).lanes.max(4), ..base };
+    let by_memory = (1..=TILE_ROWS).rev().find(|&rows| Attend { rows, ..base }.shared_bytes() <= base.target.shared_bytes);
+    with_rows(base, (MAX_LANE_QUADS / base.spread().lane_quads()).min(by_memory.unwrap_or(1)))
 }

@@ -27,6 +27,7 @@ use crate::{
         rows::Embed,
         sample::Sample,
         scan::Scan,
+        turbo::{recode::Recode, rotation::{Spread, Transform}},
     },
 };
 
@@ -136,7 +137,14 @@ impl Schedule {
         let tokens = op.tokens();
         Ok(match *op {
             Op::Project(ref projection) => project::schedule(projection, target)?,
-            Op::Attend { heads, scale, .. } => decode_attention::schedule(heads, tokens, scale, target),
+            Op::Attend { heads, scale, options, .. } => decode_attention::schedule(heads, tokens, scale, options, target),
+            Op::Recode { jobs, heads, format, recoding } => {
+                Self::single(Launch::new(Recode { heads, format, recoding, target }, 2 * jobs * heads.kv, jobs))
+            }
+            Op::Transform { rows, dim, inverse } => {
+                let spread = Spread::new(dim, target);
+                Self::single(Launch::new(Transform { spread, inverse, target }, rows.div_ceil(PLAIN_UNITS / spread.lanes), rows))
+            }
             Op::Finish { ref rows, epilogue, .. } => {
                 let ending = Ending::new(epilogue, rows[0]);
                 Self::single(Launch::plain(Finish { ending, target }, ending.pairs(), tokens).ending_with(epilogue))

@@ -224,3 +224,26 @@ pub fn load_shared(address: u32, #[comptime] bytes: usize) -> u32 {
     gpu_asm!("ld.shared.u{} {}, [{}];", const 8 * bytes, out(_) value, in(_) address);
     value
 }
+
+#[cube]
+pub fn load_shared_2(address: u32) -> U2 {
+    let address = now::<u32>(address);
+    let words: U2;
+    gpu_asm!("ld.shared.v2.u32 {}, [{}];", out(_) words, in(_) address);
+    words
+}
+
+#[cube]
+pub fn load_shared_4(address: u32) -> U4 {
+    let address = now::<u32>(address);
+    let words: U4;
+    gpu_asm!("ld.shared.v4.u32 {}, [{}];", out(_) words, in(_) address);
+    words
+}
+
+/// `shape` is PTX's name for `T`.
+#[cube]
+pub fn store_shared<T: CubePrimitive>(address: u32, value: T, #[comptime] shape: &str) {
+    let (address, value) = (now::<u32>(address), now::<T>(value));
+    gpu_asm!("st.shared.{} [{}], {};", const shape, in(_) address, in(_) value);
+}

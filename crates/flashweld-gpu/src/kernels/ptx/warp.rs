@@ -128,3 +128,12 @@ pub fn fast_tanh(x: f32) -> f32 {
     gpu_asm!("tanh.approx.f32 {}, {};", out(_) result, in(_) x, options(pure, nomem));
     result
 }
+
+/// The largest of the warp's values.
+#[cube]
+pub fn warp_maximum(value: u32) -> u32 {
+    let value = now::<u32>(value);
+    let largest: u32;
+    gpu_asm!("redux.sync.max.u32 {}, {}, 0xffffffff;", out(_) largest, in(_) value, options(nomem));
+    largest
+}

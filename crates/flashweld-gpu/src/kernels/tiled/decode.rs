@@ -13,7 +13,7 @@ use flashweld_core::{
 use super::config::{Operand, STRETCH_COLUMNS, Tiled};
 use crate::kernels::{
     U2,
-    collective::{filled, unit, vector2},
+    collective::{filled, unit, unpack_pair, vector2},
     ptx,
     weights::{RowGroup, chunk_groups, has_offsets, unsigned_bias},
 };
@@ -183,7 +183,8 @@ impl Row {
 #[cube]
 fn as_dtype(pair: u32, #[comptime] layout: Layout, #[comptime] dtype: Dtype) -> u32 {
     if comptime![layout == Layout::BF16 && dtype == Dtype::F16] {
-        ptx::pack_pair(f32::reinterpret(pair << 16), f32::reinterpret(pair & 0xFFFF_0000u32), dtype)
+        let both = unpack_pair(pair, Dtype::BF16);
+        ptx::pack_pair(both.extract(0usize), both.extract(1usize), dtype)
     } else {
         pair
     }
