@@ -71,6 +71,13 @@ impl Rig {
         Ok(Guarded { buffer, start, skipped, len })
     }
 
+    /// A copy of an operand in other memory.
+    pub fn duplicate<T: Pod>(&self, operand: &Guarded<T>) -> Result<Guarded<T>, Failure> {
+        let mut buffer = Buffer::zeros(self.device(), operand.buffer.len())?;
+        self.stream.copy(operand.buffer.view(), buffer.view_mut())?;
+        Ok(Guarded { buffer, ..*operand })
+    }
+
     /// Rules the case out if the device has no buffers this large.
     pub(crate) fn require_room(&self, bytes: usize) -> Result<(), Failure> {
         match self.device().info().max_buffer_bytes.filter(|&limit| bytes > limit) {
@@ -114,6 +121,15 @@ impl Rig {
     pub fn expect_values<T: Element>(&self, name: &str, values: &[T], expected: &[Approx]) -> Result<(), Failure> {
         let share = compare(values, expected).map_err(|message| Failure::Mismatch(format!("{name}: {message}")))?;
         self.worst_share.set(self.worst_share.get().max(share));
+        Ok(())
+    }
+
+    /// Checks a measure of error.
+    pub fn expect_at_most(&self, name: &str, value: f64, limit: f64) -> Result<(), Failure> {
+        if value.is_nan() || value > limit {
+            return Err(Failure::Mismatch(format!("{name} is {value:.3e}, and the limit is {limit:.3e}")));
+        }
+        self.worst_share.set(self.worst_share.get().max(value / limit));
         Ok(())
     }
 

@@ -82,7 +82,10 @@ fn benchmarks_show_each_way() {
         timed("fused --hidden 64 --heads 2 --kv-heads 1 --head-dim 16 --feed-forward 40 --tokens 2"),
         ["qkv fused", "qkv unfused", "gate-up fused", "gate-up unfused"]
     );
-    assert_eq!(timed("decode --heads 2 --kv-heads 1 --head-dim 8 --length 70 --sequences 2"), ["decode fused"]);
+    assert_eq!(
+        timed("decode --heads 2 --kv-heads 1 --head-dim 8 --length 70 --sequences 2 --no-baselines"),
+        ["decode fused"]
+    );
 }
 
 #[test]

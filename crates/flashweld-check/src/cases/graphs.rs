@@ -3,10 +3,10 @@ use flashweld::{
     Qkv, QkvViews, QkvWeights, Readback, RopeFrequencies, RopePairing, Sample, Sampling, WeightType::*, f16,
 };
 
-use super::{NORMED, attention::SMALL, qkv, same_bits};
+use super::{NORMED, decode::SMALL, qkv, same_bits};
 use crate::{
     Approx, Case, Failure, Rig,
-    data::{HostCache, HostMatrix},
+    data::{Decoder, HostCache, HostMatrix, Random, Row},
 };
 
 const HIDDEN: usize = 512;
@@ -19,22 +19,26 @@ const REPLAYED_DECODES: usize = 3;
 pub(super) fn cases() -> Vec<Case> {
     vec![
         Case::new("graph: replays of a decode step give the same bits", Step::plan, check_replays),
-        Case::new("graph: a replay reads what the buffers hold then", |device| SMALL.plan(device), check_capture),
+        Case::new(
+            "graph: a replay reads what the buffers hold then",
+            |device| Decoder::plan(device, SMALL),
+            check_capture,
+        ),
     ]
 }
 
-fn check_capture(rig: &mut Rig, plan: &Plan<DecodeAttention>) -> Result<(), Failure> {
-    let len = SMALL.tokens * SMALL.heads.widths()[0];
-    let mut cache =
-        HostCache::new(SMALL.heads, &[1, 70, 200], &mut rig.random, |_, _| 0.5, |_, _| 1.0).upload(rig, 0)?;
+fn check_capture(rig: &mut Rig, decoder: &Decoder) -> Result<(), Failure> {
+    let (len, ones) = (decoder.elements(), |_: &mut Random, _: Row, elements: &mut [f32]| elements.fill(1.0));
+    let (mut cache, _) = HostCache::new(&SMALL, &[1, 70, 200], &mut rig.random, ones).upload(rig, decoder, 0)?;
     let (queries, mut output) = (rig.upload(&vec![0.25; len])?, rig.upload(&vec![-1.0; len])?);
+    let (plan, stream) = (decoder.attention(), &rig.stream);
     let mut workspace = rig.workspace(plan.workspace_bytes())?;
-    let stream = &rig.stream;
     let graph = stream.capture(|| plan.run(stream, queries.view(), cache.view(), output.view_mut(), &mut workspace))?;
     rig.expect("output after the capture", &output, &vec![Approx::exact(-1.0); len])?;
 
-    let twos = vec![f16::from_f32(2.0); cache.values.view().len()];
-    stream.write(cache.values.view_mut(), &twos)?;
+    let values = &mut cache.exact.pools.0[1];
+    let twos = vec![f16::from_f32(2.0).to_bits(); values.view().len()];
+    stream.write(values.view_mut(), &twos)?;
     // The graph keeps its operands alive.
     drop((queries, cache, workspace));
     stream.replay(&graph)?;

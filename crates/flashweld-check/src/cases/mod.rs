@@ -1,14 +1,15 @@
 //! The table. Each distinct descriptor costs a GPU a compilation, so options are covered in pairs, not in full.
 
 mod activations;
-mod attention;
 mod batches;
 mod cast;
+mod decode;
 mod flash;
 mod gate_up;
 mod graphs;
 mod matmul;
 mod merge;
+mod pages;
 mod qkv;
 mod runtime;
 mod shapes;
@@ -33,7 +34,8 @@ pub fn cases() -> Vec<Case> {
         graphs::cases,
         flash::cases,
         merge::cases,
-        attention::cases,
+        decode::cases,
+        pages::cases,
         qkv::cases,
         gate_up::cases,
         batches::cases,

@@ -36,7 +36,11 @@ pub(super) fn cases() -> Vec<Case> {
     let qwen = epilogue([28, 4, 128], Some((Halves, 128)), BIAS, CACHE);
     let llama = epilogue([8, 2, 128], Some((Adjacent, 128)), !BIAS, CACHE);
     let narrow = epilogue([9, 3, 64], Some((Adjacent, 64)), !BIAS, CACHE);
+    let cached =
+        |format: &str, epilogue| QkvEpilogue { cache: Some(format.parse().expect("it is a format")), ..epilogue };
     let fused = [
+        ([Q4_0; 3], 256, 1, NORMED, Auto, cached("bf16", llama)),
+        ([Q4_0, Q4_0, Q8_0], 256, 40, NORMED, Auto, cached("tq4,bf16", QkvEpilogue { sequence_tokens: 20, ..narrow })),
         ([Q4_0; 3], 896, 1, NORMED, Auto, qwen),
         ([Q4_K, Q4_K, Q6_K], 1024, 1, NORMED, Auto, llama),
         ([Q5_0, Q5_0, Q8_0], 576, 2, NORMED, Portable, narrow),
@@ -58,6 +62,7 @@ pub(super) fn cases() -> Vec<Case> {
     });
     let alone = [
         (1, qwen),
+        (2, cached("bf16,f16", narrow)),
         (5, epilogue([3, 1, 80], Some((Adjacent, 32)), !BIAS, CACHE)),
         (3, epilogue([4, 2, 6], Some((Halves, 4)), BIAS, !CACHE)),
         (21, QkvEpilogue { sequence_tokens: 7, ..narrow }),
@@ -65,7 +70,7 @@ pub(super) fn cases() -> Vec<Case> {
     let alone = alone.map(|(tokens, epilogue)| RopeCache { tokens, epilogue });
 
     let mut cases: Vec<Case> = fused.map(fused_case).into_iter().chain(alone.map(rope_case)).collect();
-    let huge_pool = fused[2];
+    let huge_pool = fused[4];
     cases.push(Case::new(
         "qkv: a pool past 2^31 elements",
         move |device| huge_pool.plan(device),
@@ -118,10 +123,11 @@ fn rope_case(descriptor: RopeCache) -> Case {
 
 fn label(epilogue: QkvEpilogue) -> String {
     let rope = epilogue.rope.map(|rope| format!(" {:?}={}", rope.pairing, rope.rotary_dim).to_lowercase());
+    let cache = epilogue.cache.map_or(String::new(), |format| format!("cache={format}"));
     let sequences = format!("sequence-tokens={}", epilogue.sequence_tokens);
     let options = flags([
         (epilogue.bias, "bias"),
-        (epilogue.cache.is_some(), "cache"),
+        (epilogue.cache.is_some(), &cache),
         (epilogue.sequence_tokens > 1, &sequences),
     ]);
     format!("{}{}{options}", heads_label(epilogue.heads), rope.unwrap_or_default())

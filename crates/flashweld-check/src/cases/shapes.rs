@@ -2,13 +2,13 @@
 
 use flashweld::{Activation, GateUp, InputForm, Matmul, MatmulKernel, MatrixShape, Qkv, RopePairing, WeightType};
 
-use super::{NORMED, attention, flash, gate_up, matmul, qkv};
+use super::{NORMED, decode, flash, gate_up, matmul, qkv};
 use crate::{Case, data::Random};
 
 /// `count` cases of the projections and of attention, whose shapes and options follow from `seed`.
 pub fn random_cases(seed: u64, count: usize) -> Vec<Case> {
     let random = &mut Random::new(seed);
-    let families = [flash::random_case, matmul_case, gate_up_case, qkv_case, attention_case];
+    let families = [flash::random_case, matmul_case, gate_up_case, qkv_case, decode::random_case];
     families.iter().cycle().take(count).map(|case| case(random)).collect()
 }
 
@@ -64,11 +64,4 @@ fn qkv_case(random: &mut Random) -> Case {
     let [bias, cache] = [(); 2].map(|()| random.pick(&[false, true]));
     let epilogue = qkv::epilogue([kv * random.within(1..5), kv, 2 * pairs], rope, bias, cache);
     qkv::fused_case(Qkv { weights: qkv::shapes(types, columns, epilogue.heads), tokens, input, epilogue, kernel })
-}
-
-fn attention_case(random: &mut Random) -> Case {
-    let kv = random.within(1..4);
-    let heads = attention::heads(kv * random.within(1..10), kv, 8 * random.within(1..33));
-    let lengths = (0..random.within(1..5)).map(|_| random.within(0..400)).collect();
-    attention::random_case(heads, vec![lengths])
 }

@@ -1,8 +1,8 @@
 use std::{collections::BTreeMap, f64::consts::TAU};
 
-use flashweld::{KvOutput, PAGE_TOKENS, QkvEpilogue, QkvViews, RopeFrequencies, f16};
+use flashweld::{KvCode, KvOutput, PAGE_TOKENS, QkvEpilogue, QkvViews, RopeFrequencies, Side, bf16, f16};
 
-use super::cache::slot;
+use super::{DevicePools, HostPools, plain_rows, slot, widen};
 use crate::{Approx, Failure, Guarded, Rig, reference};
 
 /// Where a token is in its sequence, and what its row of the page table says of that place.
@@ -47,7 +47,7 @@ pub struct QkvOperands {
 
 enum Kv {
     Floats([Guarded<f32>; 2]),
-    Cache { pools: [Guarded<f16>; 2], before: Vec<f16>, page_table: Guarded<u32> },
+    Cache { pools: DevicePools, before: HostPools, page_table: Guarded<u32> },
 }
 
 impl QkvOperands {
@@ -83,11 +83,9 @@ impl QkvOperands {
         let places: Vec<_> = (0..tokens).map(|token| (placements[token].position(), page(token))).collect();
         table.iter_mut().for_each(|page| *page = page.saturating_add(skipped_pages as u32));
 
-        let kv = if epilogue.cache.is_some() {
-            let before = rig.random.bells(pages.len() * heads.page_elements());
-            let before: Vec<f16> = before.into_iter().map(f16::from_f32).collect();
-            let pool = || rig.upload_after(skipped_pages * heads.page_elements(), &before);
-            Kv::Cache { pools: [pool()?, pool()?], page_table: rig.upload(&table)?, before }
+        let kv = if let Some(format) = epilogue.cache {
+            let before = HostPools::new(heads, format, &vec![0..PAGE_TOKENS; pages.len()], &mut rig.random, plain_rows);
+            Kv::Cache { pools: before.upload(rig, skipped_pages)?, page_table: rig.upload(&table)?, before }
         } else {
             Kv::Floats([rig.output(tokens * widths[1])?, rig.output(tokens * widths[2])?])
         };
@@ -114,11 +112,10 @@ impl QkvOperands {
             queries: self.queries.view_mut(),
             kv: match &mut self.kv {
                 Kv::Floats([keys, values]) => KvOutput::Floats { keys: keys.view_mut(), values: values.view_mut() },
-                Kv::Cache { pools: [keys, values], page_table, .. } => KvOutput::Cache {
-                    keys: keys.view_mut().cast(),
-                    values: values.view_mut().cast(),
-                    page_table: page_table.view(),
-                },
+                Kv::Cache { pools, page_table, .. } => {
+                    let [keys, values] = pools.views_mut();
+                    KvOutput::Cache { keys, values, page_table: page_table.view() }
+                }
             },
         }
     }
@@ -130,7 +127,14 @@ impl QkvOperands {
             let finished = self.finish(side + 1, &products[side + 1]);
             match &self.kv {
                 Kv::Floats(outputs) => rig.expect(name, &outputs[side], &finished)?,
-                Kv::Cache { pools, before, .. } => rig.expect(name, &pools[side], &self.cached(before, &finished))?,
+                Kv::Cache { pools, before, .. } => {
+                    let (bits, side) = (rig.download(name, &pools.0[side])?, Side::BOTH[side]);
+                    let expected = self.cached(before, side, &finished);
+                    match before.format.code(side) {
+                        KvCode::BF16 => rig.expect_values::<bf16>(name, bytemuck::cast_slice(&bits), &expected)?,
+                        _ => rig.expect_values::<f16>(name, bytemuck::cast_slice(&bits), &expected)?,
+                    }
+                }
             }
         }
         Ok(())
@@ -146,9 +150,11 @@ impl QkvOperands {
     }
 
     /// A pool after the tokens' rows are written to it.
-    fn cached(&self, before: &[f16], rows: &[Approx]) -> Vec<Approx> {
+    fn cached(&self, before: &HostPools, side: Side, rows: &[Approx]) -> Vec<Approx> {
         let heads = self.epilogue.heads;
-        let mut pool: Vec<Approx> = before.iter().copied().map(Approx::exact).collect();
+        let mut floats = vec![0.0; before.sides[side as usize].len()];
+        widen(before.format.code(side), &before.sides[side as usize], &mut floats);
+        let mut pool: Vec<Approx> = floats.into_iter().map(Approx::exact).collect();
         for (row, &(position, page)) in rows.chunks(heads.widths()[1]).zip(&self.places) {
             let Some(page) = page else { continue };
             for (kv_head, head) in row.chunks(heads.dim).enumerate() {

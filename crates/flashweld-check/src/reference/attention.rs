@@ -9,13 +9,13 @@ use crate::{
 };
 
 /// The absolute error allowed to `tanh`.
-const TANH_ERROR: f64 = 2e-6;
+pub(super) const TANH_ERROR: f64 = 2e-6;
 /// A rounding errs by 0.43 of its bound on average, so this many bounds are seven standard deviations of a sum.
-const INDEPENDENT_ROUNDINGS: f64 = 3.0;
+pub(super) const INDEPENDENT_ROUNDINGS: f64 = 3.0;
 /// A probability that underflows is lost whole, so seven standard deviations are seven times it.
-const UNDERFLOWS: f64 = 7.0;
+pub(super) const UNDERFLOWS: f64 = 7.0;
 /// Equal probabilities all round the same way. Twice the bound keeps their mean error within its limit.
-const SHARED_ROUNDINGS: f64 = 2.0;
+pub(super) const SHARED_ROUNDINGS: f64 = 2.0;
 
 /// The result of one head of one query.
 #[derive(Debug, Clone)]

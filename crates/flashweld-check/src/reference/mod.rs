@@ -1,17 +1,21 @@
 //! Every op in plain f64, with the error that a kernel's f32 arithmetic may add.
 
 mod attention;
+mod decode;
 mod product;
 mod sampling;
+mod turbo;
 mod weights;
 
 pub use attention::{Attended, KvHead, merge};
-use flashweld::{Activation, NO_POSITION, QkvEpilogue, Rope, RopePairing, f16};
+pub use decode::attend;
+use flashweld::{Activation, NO_POSITION, QkvEpilogue, Rope, RopePairing};
 pub use product::{WeightRow, round_token, unit_roundoff};
 pub use sampling::Candidates;
+pub use turbo::{Coder, PAGE_MARGIN, ROW_MARGIN, squared_distance, transform};
 pub use weights::dequantize;
 
-use crate::{Approx, approx::FEW_ROUNDINGS};
+use crate::Approx;
 
 /// The activations in a block of Q8_1.
 pub const BLOCK: usize = 32;
@@ -113,22 +117,6 @@ pub fn finish_qkv(
         Some(rope) => product.chunks_mut(epilogue.heads.dim).for_each(|head| rotate(head, rope, frequencies, position)),
         None => {}
     }
-}
-
-/// Attention of one head's query to rows of keys and values. With no rows it gives zeros.
-pub fn attend(query: &[f32], scale: f32, rows: &[(&[f16], &[f16])]) -> Vec<Approx> {
-    let score = |key: &[f16]| query.iter().zip(key).map(|(&q, k)| f64::from(q) * k.to_f64()).sum::<f64>();
-    let scores: Vec<f64> = rows.iter().map(|(key, _)| f64::from(scale) * score(key)).collect();
-    let largest = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let weights: Vec<f64> = scores.iter().map(|score| (score - largest).exp()).collect();
-    let total: f64 = weights.iter().sum();
-    let output = |dim: usize| {
-        let sum =
-            Approx::sum(rows.iter().zip(&weights).map(|((_, value), weight)| weight / total * value[dim].to_f64()));
-        // The weights bring as much error again, from their scores and `exp`.
-        sum.widened(sum.allowance + FEW_ROUNDINGS * sum.value.abs())
-    };
-    (0..query.len()).map(output).collect()
 }
 
 #[cfg(test)]

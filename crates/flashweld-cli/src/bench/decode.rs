@@ -1,17 +1,26 @@
 //! `flashweld bench decode`.
 
-use anyhow::Context;
-use flashweld::{DecodeAttention, Device, Heads, Plan, f16};
-use flashweld_check::{Rig, data::HostCache};
+use anyhow::{Context, Result};
+use flashweld::{DecodeAttention, DecodeOptions, Device, FIRST_TOKENS, Heads, KvFormat, PAGE_TOKENS, Side};
+use flashweld_check::{
+    Rig,
+    data::{Decoder, HostCache, plain_rows},
+};
 use serde_json::json;
 
-use super::meter::{Meter, Pace, Work, plan_all, require_size, rotated, time};
+use super::{
+    meter::{Meter, Pace, Work, plan_all, require_size, rotated, time},
+    recode,
+};
 
-/// About this many heads of a result are compared with the reference.
+/// About this many heads of a result are compared with the reference, and at least one of each sequence.
 const CHECKED_HEADS: usize = 4;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// The cache's format, such as f16, tq4 or tq8,tq4 (keys, values). Repeat it, or put `/` between several.
+    #[arg(long, value_delimiter = '/', default_value = "f16", value_name = "FORMAT/…")]
+    kv: Vec<KvFormat>,
     /// The query heads.
     #[arg(long, default_value_t = 32, value_name = "N")]
     heads: usize,
@@ -25,54 +34,146 @@ pub struct Args {
     #[arg(long, value_delimiter = ',', default_value = "128,4096,32768", value_name = "N,…")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     length: Vec<u32>,
-    /// The sequences, each with one query.
+    /// The sequences.
     #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
     sequences: Vec<usize>,
+    /// The queries of each sequence: 1 to 16.
+    #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
+    queries: Vec<usize>,
+    /// Skip the unfused chain.
+    #[arg(long)]
+    no_baselines: bool,
+    /// Also time the encoding and decoding of one sequence's pages.
+    #[arg(long)]
+    recode: bool,
     /// Print a line of JSON for each result.
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
+/// The fused op, and the chain that it is compared with.
+struct Ways {
+    fused: Decoder,
+    unfused: Option<Decoder>,
+}
+
+pub fn run(device: &Device, args: &Args) -> Result<()> {
     let heads = Heads { query: args.heads, kv: args.kv_heads, dim: args.head_dim };
-    let plans = plan_all(&args.sequences, |&tokens| DecodeAttention::new(heads, tokens).plan(device))?;
+    // f16 comes first, for the others to be compared with, and formats that have the same exact rows stay together.
+    let mut formats = args.kv.clone();
+    formats.sort_by_key(|format| (format.exact().keys as u8, format.exact().values as u8, format.is_coded()));
+    let mut descriptors = Vec::new();
+    for &sequences in &args.sequences {
+        for &sequence_tokens in &args.queries {
+            descriptors.extend(formats.iter().map(|&format| DecodeAttention {
+                options: DecodeOptions { format, sequence_tokens, ..DecodeOptions::PLAIN },
+                ..DecodeAttention::new(heads, sequences.saturating_mul(sequence_tokens))
+            }));
+        }
+    }
+    let plans = plan_all(&descriptors, |&fused| {
+        let unfused = DecodeAttention { options: DecodeOptions { unfused: true, ..fused.options }, ..fused };
+        let (fused, unfused) = rayon::join(
+            || Decoder::plan(device, fused),
+            || (!args.no_baselines).then(|| Decoder::plan(device, unfused)),
+        );
+        Ok(Ways { fused: fused?, unfused: unfused.transpose()? })
+    })?;
     let longest = args.length.iter().copied().fold(0, u32::max) as usize;
-    plans.iter().try_for_each(|plan| require_size(cache_bytes(plan.descriptor(), longest)))?;
+    for descriptor in &descriptors {
+        require_size(sequence_bytes(heads, KvFormat::F16, longest).saturating_mul(sequences(descriptor)))?;
+    }
+
     let (meter, mut rig) = (Meter::new(device, args.json)?, Rig::aligned(device, 0)?);
-    for plan in &plans {
-        for &length in &args.length {
-            measure(&meter, &mut rig, plan, length as usize).with_context(|| format!("attention to {length} keys"))?;
+    for (index, batch) in plans.chunks(formats.len()).enumerate() {
+        for length in args.length.iter().map(|&length| length as usize) {
+            let mut f16_seconds = None;
+            for alike in batch.chunk_by(|a, b| format(a).exact() == format(b).exact()) {
+                let descriptor = alike[0].fused.descriptor();
+                let cache =
+                    HostCache::new(descriptor, &vec![length; sequences(descriptor)], &mut rig.random, plain_rows);
+                for ways in alike {
+                    let context = || format!("{length} keys in {}", format(ways));
+                    measure(&meter, &mut rig, ways, (&cache, length), &mut f16_seconds).with_context(context)?;
+                    if args.recode && index == 0 && format(ways).is_coded() && length >= PAGE_TOKENS {
+                        recode::measure(&meter, &rig, heads, format(ways), (&cache, length)).with_context(context)?;
+                    }
+                }
+            }
         }
     }
     Ok(())
 }
 
-fn cache_bytes(attention: &DecodeAttention, length: usize) -> usize {
-    (2 * attention.heads.widths()[1] * size_of::<f16>() * attention.tokens).saturating_mul(length)
+fn format(ways: &Ways) -> KvFormat {
+    ways.fused.descriptor().options.format
 }
 
-fn measure(meter: &Meter, rig: &mut Rig, plan: &Plan<DecodeAttention>, length: usize) -> anyhow::Result<()> {
-    let DecodeAttention { tokens, heads, scale, .. } = *plan.descriptor();
-    let (Heads { query, kv, dim }, query_width) = (heads, heads.widths()[0]);
-    let work = Work {
-        label: format!("decode {query}/{kv} × {dim}, {length} keys, n={tokens}"),
-        fields: json!({
-            "op": "decode", "heads": query, "kv_heads": kv, "head_dim": dim, "length": length, "sequences": tokens,
-            "kernel": plan.explain(),
-        }),
-        bytes: cache_bytes(plan.descriptor(), length),
-        operations: (4 * query_width * tokens).saturating_mul(length),
-    };
-    let cache = HostCache::random(heads, &vec![length; tokens], &mut rig.random);
-    let queries = rig.random.bells(tokens * query_width);
-    let expected = cache.attend(&queries, scale, (tokens * query / CHECKED_HEADS) | 1);
+fn sequences(descriptor: &DecodeAttention) -> usize {
+    descriptor.tokens / descriptor.options.sequence_tokens
+}
 
-    let (stream, queries, copies) =
-        (&rig.stream, rig.upload(&queries)?, rotated(work.bytes, |_| cache.upload(rig, 0))?);
-    let (mut output, mut workspace) = (rig.output(expected.len())?, rig.workspace(plan.workspace_bytes())?);
-    let seconds = time(stream, Pace::THOROUGH, &copies, |cache| {
-        plan.run(stream, queries.view(), cache.view(), output.view_mut(), &mut workspace)
-    })?;
-    rig.expect("output", &output, &expected)?;
-    Ok(meter.report(&work, "fused", seconds, None)?)
+pub(super) fn page_bytes(heads: Heads, format: KvFormat) -> usize {
+    Side::BOTH.map(|side| format.page_bytes(side, heads)).iter().sum()
+}
+
+/// The bytes that the last token of a sequence reads: the exact rows of its own page and of the first tokens, and the
+/// pages before its own.
+fn sequence_bytes(heads: Heads, format: KvFormat, length: usize) -> usize {
+    let closed = (length - 1) / PAGE_TOKENS;
+    let first = if format.is_coded() && closed > 0 { FIRST_TOKENS } else { 0 };
+    let exact = (length - closed * PAGE_TOKENS + first) * page_bytes(heads, format.exact()) / PAGE_TOKENS;
+    exact + closed * page_bytes(heads, format)
+}
+
+fn measure(
+    meter: &Meter,
+    rig: &mut Rig,
+    ways: &Ways,
+    (cache, length): (&HostCache, usize),
+    f16_seconds: &mut Option<f64>,
+) -> Result<()> {
+    let descriptor = ways.fused.descriptor();
+    let DecodeAttention { heads, options: DecodeOptions { format, sequence_tokens, .. }, .. } = *descriptor;
+    let (Heads { query, kv, dim }, sequences) = (heads, sequences(descriptor));
+    let bytes = sequences * sequence_bytes(heads, format, length);
+    let queries = rig.random.bells(ways.fused.elements());
+    let (uploaded, decoded) = cache.upload(rig, &ways.fused, 0)?;
+    let budget = length * dim * CHECKED_HEADS.div_ceil(sequences);
+    let expected = cache.attend(descriptor, [decoded.as_ref().unwrap_or(&cache.pools); 2], &queries, budget);
+    let copies = rotated(bytes, |_| uploaded.duplicate(rig))?;
+
+    let time_and_check = |decoder: &Decoder| -> Result<f64> {
+        let mut operands = decoder.operands(rig, &queries)?;
+        let seconds = time(&rig.stream, Pace::BRISK, &copies, |cache| decoder.run(&rig.stream, cache, &mut operands))?;
+        decoder.expect(rig, &cache.positions, &operands.take_output(rig)?, &expected)?;
+        Ok(seconds)
+    };
+    let per_token = bytes as f64 / (sequences * length) as f64;
+    let work = |decoder: &Decoder, speedup: Option<f64>| Work {
+        label: format!("{format} {query}/{kv} × {dim}, {length} keys, n={sequences}×{sequence_tokens}"),
+        fields: json!({
+            "op": "decode", "kv": format.to_string(), "heads": query, "kv_heads": kv, "head_dim": dim, "length": length,
+            "sequences": sequences, "queries": sequence_tokens, "bytes_per_token": per_token,
+            "speedup_over_f16": speedup, "launches": decoder.launches(), "kernel": decoder.attention().explain(),
+        }),
+        bytes,
+        operations: (4 * queries.len()).saturating_mul(length),
+    };
+    let fused = time_and_check(&ways.fused)?;
+    if format == KvFormat::F16 {
+        *f16_seconds = Some(fused);
+    }
+    let speedup = f16_seconds.map(|f16| f16 / fused);
+    let against_f16 = speedup.map_or(String::new(), |speedup| format!(", {speedup:.2}× the speed of f16"));
+    meter.report_noting(
+        &work(&ways.fused, speedup),
+        "fused",
+        fused,
+        &format!("{per_token:.0} B/token{against_f16}"),
+    )?;
+    if let Some(unfused) = &ways.unfused {
+        meter.report(&work(unfused, None), "unfused", time_and_check(unfused).context("the chain")?, Some(fused))?;
+    }
+    Ok(())
 }

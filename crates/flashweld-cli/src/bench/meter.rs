@@ -36,6 +36,8 @@ pub struct Pace {
 
 impl Pace {
     pub const THOROUGH: Self = Self { graph: Duration::from_millis(10), sampling: (Duration::from_millis(400), 5) };
+    /// For cells whose data takes long to make.
+    pub const BRISK: Self = Self { graph: Duration::from_millis(5), sampling: (Duration::from_millis(80), 5) };
     /// For comparing many kernels.
     pub const QUICK: Self = Self { graph: Duration::from_millis(2), sampling: (Duration::from_millis(15), 5) };
     /// For thousands of cells, of which those that matter are timed again.
@@ -74,9 +76,19 @@ impl Meter {
 
     /// Prints one way's time. A baseline also gives the time of the fused way, for the gain over it.
     pub fn report(&self, work: &Work, way: &str, seconds: f64, fused_seconds: Option<f64>) -> io::Result<()> {
+        let gain = fused_seconds.map(|fused| seconds / fused);
+        self.print(work, way, seconds, gain, &gain.map_or(String::new(), |gain| format!("  {gain:.2}×")))
+    }
+
+    /// Prints a time that is no baseline, with a note for people.
+    pub fn report_noting(&self, work: &Work, way: &str, seconds: f64, note: &str) -> io::Result<()> {
+        self.print(work, way, seconds, None, &format!("  ({note})"))
+    }
+
+    fn print(&self, work: &Work, way: &str, seconds: f64, gain: Option<f64>, ending: &str) -> io::Result<()> {
         let (us, rate) = (seconds * 1e6, work.bytes as f64 / seconds);
         let (gb_per_s, share) = (rate / 1e9, rate / self.limit_bytes_per_second);
-        let (tflop_per_s, gain) = (work.operations as f64 / seconds / 1e12, fused_seconds.map(|fused| seconds / fused));
+        let tflop_per_s = work.operations as f64 / seconds / 1e12;
         if self.json {
             let mut line = json!({
                 "device": self.device, "way": way, "us": us, "gb_per_s": gb_per_s, "tflop_per_s": tflop_per_s,
@@ -85,11 +97,10 @@ impl Meter {
             work.fields.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
             return writeln!(io::stdout(), "{line}");
         }
-        let (label, percent, gain) =
-            (&work.label, share * 100.0, gain.map_or(String::new(), |gain| format!("  {gain:.2}×")));
+        let (label, percent) = (&work.label, share * 100.0);
         writeln!(
             io::stdout(),
-            "{label:<46} {way:<8} {us:>10.2} {gb_per_s:>8.1} {tflop_per_s:>8.3} {percent:>7.1}%{gain}"
+            "{label:<46} {way:<8} {us:>10.2} {gb_per_s:>8.1} {tflop_per_s:>8.3} {percent:>7.1}%{ending}"
         )
     }
 }

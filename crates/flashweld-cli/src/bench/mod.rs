@@ -9,6 +9,7 @@ mod meter;
 mod planned;
 mod projections;
 mod prompt;
+mod recode;
 pub mod sweep;
 mod token_counts;
 pub mod tune;
