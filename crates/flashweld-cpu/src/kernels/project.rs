@@ -67,7 +67,7 @@ impl<S: Simd> Project<S> {
             forecast.matrices[index] = Tiles { address: 0, tile_bytes, first_item, count: matrix.tiles() };
         }
         let mut most_tokens = (BATCH_BYTES / token_bytes).max(TILE_TOKENS);
-        if let Epilogue::Qkv(QkvEpilogue { cache: true, .. }) = epilogue {
+        if let Epilogue::Qkv(QkvEpilogue { cache: Some(_), .. }) = epilogue {
             // Tokens may name one slot of the cache, so two threads must never have the same rows.
             most_tokens = most_tokens.min(SPAN_TOKENS);
         }

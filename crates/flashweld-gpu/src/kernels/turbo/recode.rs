@@ -180,7 +180,7 @@ fn pack_finite(low: f32, high: f32) -> u32 {
 
 #[cube]
 fn finite(value: f32) -> f32 {
-    select(value > 65504.0, 65504.0f32, select(value < -65504.0, -65504.0f32, value))
+    select(value > 65504.0f32, 65504.0f32, select(value < -65504.0f32, -65504.0f32, value))
 }
 
 #[cube]
@@ -325,7 +325,7 @@ fn fit(row: &Array<F4>, #[comptime] own: Move) -> (f32, f32) {
     } else {
         across_lanes::<f32>(largest, 1usize, lanes, Reduce::Max)
     };
-    let mut best_fit = -1.0f32;
+    let mut best_fit = comptime![-1.0f32].runtime();
     let mut best_inverse = 0.0f32;
     let mut best_energy = 1.0f32;
     for trial in 0..comptime![part.book().trials().len()] {

@@ -279,7 +279,7 @@ impl State {
             #[unroll]
             for piece in 0..comptime![pass.pieces(Side::Values)] {
                 let address = if comptime![piece == 0] { stream.address() } else { stream.arrive() };
-                weights.mix(&mut self.outputs, address, carried, piece, pass);
+                weights.mix(&mut self.outputs, address, &*carried, piece, pass);
                 stream.release(work, extent, Side::Values, piece);
             }
         } else {
@@ -294,7 +294,7 @@ impl State {
                     }
                 }
                 let rows = piece_rows(block, pass);
-                plain::mix(&mut self.outputs, stream.arrive(), rows, &own, carried, comptime![code.dtype()], pass.config);
+                plain::mix(&mut self.outputs, stream.arrive(), rows, &own, &*carried, comptime![code.dtype()], pass.config);
                 stream.release(work, extent, Side::Values, piece);
             }
         }
