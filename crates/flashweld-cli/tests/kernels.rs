@@ -52,7 +52,10 @@ fn bad_requests_fail_with_their_cause() {
         ("tune --synthetic llama-3b:q4_0", "a synthetic model is"),
         ("bench decode --length 4000000000", "and the limit is"),
         ("bench fused --heads 7 --kv-heads 2", "7 query heads do not divide among 2 KV heads"),
-        ("bench decode --head-dim 12", "a multiple of 8, not 12"),
+        ("bench decode --head-dim 12", "a multiple of 8 for f16, not 12"),
+        ("bench decode --kv tq4 --head-dim 24", "a multiple of 16 for tq4, not 24"),
+        ("bench decode --kv f16/tq7", "`tq7` is not one of"),
+        ("bench decode --queries 17", "1 to 16 queries, not 17"),
         ("bench attention --head-dim 192/513", "1 to 512 dimensions of a value, not 513"),
         ("bench attention --head-dim 0", "1 to 512 dimensions of a query, not 0"),
         ("bench attention --length 0", "1 to 268435456 queries, not 0"),
@@ -86,6 +89,23 @@ fn benchmarks_show_each_way() {
         timed("decode --heads 2 --kv-heads 1 --head-dim 8 --length 70 --sequences 2 --no-baselines"),
         ["decode fused"]
     );
+}
+
+#[test]
+fn decode_compares_formats_with_f16_and_with_the_chain() {
+    let shape = "decode --heads 4 --kv-heads 2 --head-dim 64 --length 640 --queries 3";
+    assert_eq!(
+        timed(&format!("{shape} --kv tq8,tq4 --recode")),
+        ["decode fused", "decode unfused", "encode pages fused", "decode pages fused"]
+    );
+    let stdout = results(&format!("bench {shape} --kv tq4/f16 --no-baselines --json"));
+    let [f16, tq4]: [Value; 2] =
+        Vec::from_iter(stdout.lines().map(|line| serde_json::from_str(line).unwrap())).try_into().unwrap();
+    assert_eq!((&f16["kv"], &f16["bytes_per_token"]), (&"f16".into(), &512.0.into()));
+    // Nine pages of codes, scales and means, and 68 exact rows.
+    assert_eq!(tq4["bytes_per_token"], f64::from(9 * 2 * (4096 + 256 + 128) + 68 * 512) / 640.0);
+    let [slow, fast, speedup] = [&f16["us"], &tq4["us"], &tq4["speedup_over_f16"]].map(|value| value.as_f64().unwrap());
+    assert!((speedup * fast / slow - 1.0).abs() < 1e-9, "{stdout}");
 }
 
 #[test]

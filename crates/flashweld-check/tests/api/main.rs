@@ -1,6 +1,7 @@
 //! The public API's typed errors, and its use of foreign memory.
 
 mod attention;
+mod pages;
 
 use flashweld::{
     Buffer, DecodeAttention, Device, DeviceKind, Error, Heads, Input, InputForm, Matmul, MatmulKernel, Matrix,

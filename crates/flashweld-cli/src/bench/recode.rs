@@ -42,7 +42,7 @@ pub fn measure(
             let (from, to) = if recoding == Recoding::Encode { (exact, coded) } else { (coded, exact) };
             plan.run(&rig.stream, jobs.view(), from.views(), to.views_mut())
         })?;
-        results.push((format!("{recoding:?}").to_lowercase(), seconds, plan.explain()));
+        results.push((format!("{recoding:?} pages").to_lowercase(), seconds, plan.explain()));
         if recoding == Recoding::Encode {
             // Decoding must write every row itself, and from pages that were encoded.
             for pools in &copies {
@@ -60,7 +60,7 @@ pub fn measure(
     let Heads { kv, dim, .. } = heads;
     for (op, seconds, kernel) in results {
         let work = Work {
-            label: format!("{format} {op} {kv} × {dim}, {pages} pages"),
+            label: format!("{format} {op}, {pages} of {kv} × {dim}"),
             fields: json!({
                 "op": op, "kv": format.to_string(), "kv_heads": kv, "head_dim": dim, "pages": pages, "kernel": kernel,
             }),
