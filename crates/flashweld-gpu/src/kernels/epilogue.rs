@@ -6,8 +6,8 @@
 use cubecl::prelude::*;
 use flashweld_core::{
     RopePairing,
-    op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, PAGE_TOKENS, QkvEpilogue},
     kv::{KvFormat, Side},
+    op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, PAGE_TOKENS, QkvEpilogue},
     operand::{POOLS, Role},
 };
 

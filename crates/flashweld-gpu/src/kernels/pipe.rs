@@ -136,8 +136,14 @@ impl Pipe {
         if comptime![target.has_hopper_pipeline()] {
             ptx::bulk_copy(self.address() + offset, from, bytes, self.full(), read_once, target);
         } else {
-            for byte in range_stepped(unit() as u32 % 32 * 16, bytes, 512u32) {
-                ptx::copy_16_bytes(self.address() + offset + byte, from + u64::cast_from(byte), true);
+            let own = unit() as u32 % 32 * 16;
+            let (to, from) = (self.address() + offset + own, from + u64::cast_from(own));
+            // Unrolled, the copies share their address registers, and none waits for the one before it.
+            #[unroll]
+            for step in 0..comptime![(self.shape.stage_bytes / self.shape.copies).div_ceil(512)] {
+                if own + comptime![512 * step as u32] < bytes {
+                    ptx::copy_16_bytes(to + comptime![512 * step as u32], from + comptime![512 * step as u64], true);
+                }
             }
         }
     }

@@ -10,15 +10,11 @@ use super::{Launch, Schedule};
 use crate::{
     Target,
     kernels::{
-        decode_attention::{Attend, MergeSplits, SOFT_CAP, TILE_ROWS, WINDOW},
+        decode_attention::{Attend, FIRST_EXACT_CUBE, MergeSplits, SOFT_CAP, TILE_ROWS, WINDOW},
         operands::Setting,
         turbo::rotation::Spread,
     },
 };
-
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
 
 const TEAMS: usize = 8;
 /// The dimensions of all a warp's tiles of outputs that its registers hold with ease.
@@ -27,7 +23,10 @@ const TILE_DIMS: usize = 256;
 const MAX_LANE_QUADS: usize = 8;
 /// More splits would cost more to merge than they gain.
 const MAX_SPLITS: usize = 64;
-const MAX_STAGES: usize = 6;
+/// From this many splits on, the short one of the exact keys has a multiprocessor to itself.
+const MANY_SPLITS: usize = 8;
+/// The bytes of a warp's pipe. More in flight only delays the first.
+const PIPE_BYTES: usize = 8 << 10;
 
 pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeOptions, target: Target) -> Schedule {
     let base = Attend {
@@ -44,7 +43,6 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeO
         teams: TEAMS,
         lanes: 32,
         stages: 0,
-        knob: knob("FW_K", 0),
         target,
     };
     let mut config = if target.has_mma() { with_pipes(base) } else { portable(base) };
@@ -52,8 +50,10 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeO
     // Lengths are known only on the device, so there are always enough splits to fill it.
     let works = tokens / config.queries * config.sequence_cubes();
     config.splits = (target.processors / works).clamp(1, MAX_SPLITS);
-    // The split of the exact keys is short. It gets a multiprocessor of its own only where there are many.
-    config.splits += usize::from(config.format.is_coded() && config.splits < knob("FW_MANY", 8));
+    let doubles_up = config.format.is_coded() && config.splits < MANY_SPLITS;
+    config.splits += usize::from(doubles_up);
+    let coded_cubes = works * (config.splits - 1);
+    let first_exact = if doubles_up { target.grid(coded_cubes) } else { coded_cubes };
     config.merges = target.has_device_fence() && !config.unfused && works <= COUNTER_BYTES / size_of::<u32>();
 
     let mut schedule = Schedule::default();
@@ -61,7 +61,9 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeO
     let records = (config.splits > 1).then(|| (Role::Scratch, schedule.reserve(record_bytes)));
     let window = options.window.map_or(0, |keys| u32::try_from(keys).unwrap_or(u32::MAX));
     let complete = |launch: Launch| launch.with(WINDOW, window).redirect(records.as_slice());
-    let attend = Launch::new(config, target.grid(works * config.splits), tokens).with(Setting::Real, scale.to_bits());
+    let attend = Launch::new(config, target.grid(first_exact + works), tokens)
+        .with(Setting::Real, scale.to_bits())
+        .with(FIRST_EXACT_CUBE, first_exact as u32);
     schedule.launches.push(complete(attend.with(SOFT_CAP, options.soft_cap.unwrap_or(0.0).to_bits())));
     if config.splits > 1 && !config.merges {
         schedule.launches.push(complete(Launch::new(MergeSplits(config), works, tokens)));
@@ -82,20 +84,18 @@ fn with_rows(config: Attend, most: usize) -> Attend {
     Attend { rows: config.all_rows().div_ceil(config.all_rows().div_ceil(most.max(1))), ..config }
 }
 
-/// As many warps as have room for a pipe: within a slot if that can be, so that the next kernel fits beside it.
+/// As many warps as have room for a pipe.
 fn with_pipes(base: Attend) -> Attend {
     let base = with_rows(base, TILE_ROWS * (TILE_DIMS / base.heads.dim).clamp(1, 3));
-    let (slot, whole) = (base.target.slot_bytes().end, base.target.shared_bytes);
-    let fitting = |(budget, teams, least): (usize, usize, usize)| {
-        let deepest_first = (least..=knob("FW_STAGES", MAX_STAGES)).rev().map(|stages| Attend { teams, stages, ..base });
-        deepest_first.into_iter().find(|config| config.shared_bytes() <= budget)
-    };
-    let shapes = [(if knob("FW_WHOLE", 0) == 1 { whole } else { slot }, TEAMS, knob("FW_LEAST", 3)), (whole, TEAMS, 2), (whole, TEAMS / 2, 2), (whole, TEAMS / 4, 2)];
-    shapes.into_iter().find_map(fitting).expect("two warps with two stages fit every GPU that has mma.sync")
+    let stages = (PIPE_BYTES / base.stage_bytes()).clamp(2, 4);
+    let shapes = [TEAMS, TEAMS / 2, TEAMS / 4].map(|teams| Attend { teams, stages, ..base });
+    let fitting = shapes.into_iter().find(|config| config.shared_bytes() <= base.target.shared_bytes);
+    fitting.expect("two warps fit every GPU that has mma.sync")
 }
 
 fn portable(base: Attend) -> Attend {
     let base = Attend { lanes: Spread::new(base.heads.dim, base.target).lanes.max(4), ..base };
-    let by_memory = (1..=TILE_ROWS).rev().find(|&rows| Attend { rows, ..base }.shared_bytes() <= base.target.shared_bytes);
+    let by_memory =
+        (1..=TILE_ROWS).rev().find(|&rows| Attend { rows, ..base }.shared_bytes() <= base.target.shared_bytes);
     with_rows(base, (MAX_LANE_QUADS / base.spread().lane_quads()).min(by_memory.unwrap_or(1)))
 }

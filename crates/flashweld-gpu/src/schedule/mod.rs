@@ -27,7 +27,10 @@ use crate::{
         rows::Embed,
         sample::Sample,
         scan::Scan,
-        turbo::{recode::Recode, rotation::{Spread, Transform}},
+        turbo::{
+            recode::Recode,
+            rotation::{Spread, Transform},
+        },
     },
 };
 
@@ -137,13 +140,19 @@ impl Schedule {
         let tokens = op.tokens();
         Ok(match *op {
             Op::Project(ref projection) => project::schedule(projection, target)?,
-            Op::Attend { heads, scale, options, .. } => decode_attention::schedule(heads, tokens, scale, options, target),
+            Op::Attend { heads, scale, options, .. } => {
+                decode_attention::schedule(heads, tokens, scale, options, target)
+            }
             Op::Recode { jobs, heads, format, recoding } => {
                 Self::single(Launch::new(Recode { heads, format, recoding, target }, 2 * jobs * heads.kv, jobs))
             }
             Op::Transform { rows, dim, inverse } => {
                 let spread = Spread::new(dim, target);
-                Self::single(Launch::new(Transform { spread, inverse, target }, rows.div_ceil(PLAIN_UNITS / spread.lanes), rows))
+                Self::single(Launch::new(
+                    Transform { spread, inverse, target },
+                    rows.div_ceil(PLAIN_UNITS / spread.lanes),
+                    rows,
+                ))
             }
             Op::Finish { ref rows, epilogue, .. } => {
                 let ending = Ending::new(epilogue, rows[0]);

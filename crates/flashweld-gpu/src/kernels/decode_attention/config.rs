@@ -35,7 +35,6 @@ pub struct Attend {
     pub lanes: usize,
     /// The stages of each team's pipe in the `mma.sync` loop. The portable loop has none.
     pub stages: usize,
-    pub knob: usize,
     pub target: Target,
 }
 

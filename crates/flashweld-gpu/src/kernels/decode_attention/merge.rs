@@ -63,7 +63,8 @@ impl Merged {
                 batch_maximum = max(batch_maximum, statistics[index].extract(0usize));
                 #[unroll]
                 for quad in 0..own {
-                    loaded[comptime![index * own + quad]] = records[record + min(own_quad(quad, spread), comptime![spread.quads() - 1])];
+                    loaded[comptime![index * own + quad]] =
+                        records[record + min(own_quad(quad, spread), comptime![spread.quads() - 1])];
                 }
             }
             let carried = (maximum - batch_maximum).exp();
@@ -125,7 +126,8 @@ pub fn finish_cube(work: &Work, teams: &[F4], split: usize, active: usize, #[com
     for round in 0..comptime![config.rows.div_ceil(config.teams)] {
         let row = round * config.teams + team(config);
         let start = min(row, comptime![config.rows - 1]) * comptime![config.record()];
-        let mut merged = Merged::new(teams, start, config.teams.runtime(), config.teams, comptime![config.team_quads()], config);
+        let mut merged =
+            Merged::new(teams, start, config.teams.runtime(), config.teams, comptime![config.team_quads()], config);
         if comptime![pass.rotates(Side::Values)] {
             rotate(&mut merged.quads, pass.coded, comptime![config.spread()]);
         }
@@ -162,7 +164,8 @@ fn finish_splits(work: &Work, active: usize, #[comptime] config: Attend) {
     for row in range_stepped(team(config), config.rows, config.teams) {
         if work.has_row(row) {
             let start = record_of(work, 0usize, row, config);
-            Merged::new(&scratch, start, active, config.splits, comptime![config.records()], config).write_output(work, row, config);
+            Merged::new(&scratch, start, active, config.splits, comptime![config.records()], config)
+                .write_output(work, row, config);
         }
     }
 }

@@ -17,16 +17,16 @@ mod work;
 use cubecl::prelude::*;
 use flashweld_core::kv::Side;
 
+use self::{config::Pass, work::Work};
 pub use self::{
     config::{Attend, TILE_ROWS},
     merge::MergeSplits,
-    work::{SOFT_CAP, WINDOW},
+    work::{FIRST_EXACT_CUBE, SOFT_CAP, WINDOW},
 };
-use self::{config::Pass, work::Work};
 use super::{
     F4, Program,
     collective::cube_index,
-    operands::{Setting, real_setting},
+    operands::{Setting, real_setting, setting},
     ptx,
     turbo::rotation::{load_row, rotate},
 };
@@ -84,15 +84,21 @@ fn prepare_query(fetched: &Array<F4>, #[comptime] pass: Pass) -> Array<F4> {
 #[cube]
 fn attend(#[comptime] config: Attend) {
     let cube = cube_index(config.target);
-    let (index, split) = (cube / config.splits, cube % config.splits);
+    let each = comptime![config.pass(config.format.is_coded()).splits()];
+    let mut index = cube / each;
+    let mut split = cube % each;
+    if comptime![config.format.is_coded()] {
+        let first_exact = setting(FIRST_EXACT_CUBE) as usize;
+        index = select(cube < first_exact, index, cube - first_exact);
+        split = select(cube < first_exact, split + 1, 0usize);
+    }
     let work = Work::new(index, false, config);
     let mut teams = Shared::<[F4]>::new_aligned_slice(comptime![config.teams * config.team_quads()], 128usize);
     let mut queries = Shared::<[F4]>::new_slice(comptime![config.query_quads()]);
     let barriers = Shared::<[F4]>::new_slice(comptime![(config.teams * config.stages).max(1)]);
     ptx::launch_next(config.target);
     if !work.exists() {
-        // This cube only holds its multiprocessor's slot.
-        ptx::await_previous(config.target);
+        ptx::hold_slot(config.target);
         terminate!();
     }
     #[unroll]

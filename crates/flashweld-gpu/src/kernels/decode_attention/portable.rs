@@ -6,8 +6,9 @@ use flashweld_core::{kv::Side, op::PAGE_TOKENS};
 
 use super::{
     config::Pass,
-    fetch_query, prepare_query,
+    fetch_query,
     merge::{NO_SCORE, PROBABILITY_SCALE, statistics},
+    prepare_query,
     work::{Block, Sight, Work, block_index, capped, pool, team},
 };
 use crate::kernels::{
@@ -27,7 +28,14 @@ const BATCH: usize = 4;
 
 /// A lane's quads of a batch of keys or values, from the block's key `first`. Past the block's end they are zeros.
 #[cube]
-fn load_batch(work: &Work, block: &Block, page: usize, first: usize, #[comptime] side: Side, #[comptime] pass: Pass) -> Array<F4> {
+fn load_batch(
+    work: &Work,
+    block: &Block,
+    page: usize,
+    first: usize,
+    #[comptime] side: Side,
+    #[comptime] pass: Pass,
+) -> Array<F4> {
     let (spread, part) = comptime![(pass.config.spread(), pass.part(side))];
     let own = comptime![spread.lane_quads()];
     let mut batch = filled::<F4>(F4::new(0.0f32), comptime![BATCH * own]);

@@ -17,6 +17,8 @@ use crate::kernels::{
 pub const WINDOW: Setting = Setting::Own(0);
 /// f32.
 pub const SOFT_CAP: Setting = Setting::Own(1);
+/// In a coded cache the cubes of the exact keys come after the others.
+pub const FIRST_EXACT_CUBE: Setting = Setting::Own(2);
 
 pub fn pool(side: Side, coded: bool) -> Role {
     flashweld_core::operand::POOLS[coded as usize][side as usize]
@@ -40,12 +42,11 @@ pub struct Work {
 /// The keys that any query of a sequence sees.
 #[derive(CubeType)]
 pub struct Extent {
-    start: usize,
+    coded_start: usize,
+    coded_end: usize,
     /// Where the exact keys start, apart from the first tokens.
     exact_start: usize,
     end: usize,
-    /// Where the coded keys end.
-    coded_end: usize,
     /// Whether a position is past its page table.
     pub lost: bool,
 }
@@ -93,7 +94,8 @@ impl Work {
 
     fn token(&self, row: usize) -> usize {
         let config = comptime![self.config];
-        self.sequence * config.queries + min((self.first_row + row) / comptime![config.heads.group()], comptime![config.queries - 1])
+        self.sequence * config.queries
+            + min((self.first_row + row) / comptime![config.heads.group()], comptime![config.queries - 1])
     }
 
     pub fn head(&self, row: usize) -> usize {
@@ -130,27 +132,51 @@ impl Work {
 
     /// The start of the page of the query whose keys end at `end`, if the cache is coded.
     fn open_page(&self, end: usize) -> usize {
-        if comptime![self.config.format.is_coded()] { (max(end, 1usize) - 1) / PAGE_TOKENS * PAGE_TOKENS } else { 0usize.runtime() }
+        if comptime![self.config.format.is_coded()] {
+            (max(end, 1usize) - 1) / PAGE_TOKENS * PAGE_TOKENS
+        } else {
+            0usize.runtime()
+        }
     }
 
     pub fn extent(&self) -> Extent {
-        let mut least = 0x8000_0000usize;
+        let mut coded_start = 0x8000_0000usize;
+        let mut coded_end = 0usize;
+        let mut exact_start = 0x8000_0000usize;
         let mut most = 0usize;
         #[unroll]
         for query in 0..comptime![self.config.queries] {
             let wanted = self.wanted(self.sequence * comptime![self.config.queries] + query);
-            least = select(wanted == 0, least, min(least, wanted));
+            let sight = self.sight_to(wanted);
+            let sees_codes = sight.start < sight.open_page;
+            coded_start = select(sees_codes, min(coded_start, sight.start), coded_start);
+            coded_end = select(sees_codes, max(coded_end, sight.open_page), coded_end);
+            exact_start = select(wanted > 0, min(exact_start, max(sight.start, sight.open_page)), exact_start);
             most = max(most, wanted);
         }
         let end = min(most, self.room());
-        let start = self.window_start(min(least, end));
-        let exact_start = max(start, self.open_page(min(least, end)));
-        Extent { start, exact_start, end, coded_end: self.open_page(end), lost: most > end }
+        // Without a window the starts are known, so the first pages can be looked up beside the positions.
+        let windowed = comptime![self.config.window];
+        Extent {
+            coded_start: if windowed { min(coded_start, coded_end) } else { 0usize.runtime() },
+            coded_end,
+            exact_start: if comptime![windowed || self.config.format.is_coded()] {
+                min(exact_start, end)
+            } else {
+                0usize.runtime()
+            },
+            end,
+            lost: most > end,
+        }
+    }
+
+    fn sight_to(&self, wanted: usize) -> Sight {
+        let end = min(wanted, self.room());
+        Sight { start: self.window_start(end), open_page: self.open_page(end), end }
     }
 
     pub fn sight(&self, row: usize) -> Sight {
-        let end = min(self.wanted(self.token(row)), self.room());
-        Sight { start: self.window_start(end), open_page: self.open_page(end), end }
+        self.sight_to(self.wanted(self.token(row)))
     }
 
     /// The entry of the page tables for a block, which may be past the last.
@@ -182,7 +208,8 @@ impl Work {
     }
 
     fn pool_pages(&self, #[comptime] pass: Pass) -> usize {
-        operand::<u32>(comptime![pool(Side::Keys, pass.coded)]).len() / comptime![pass.config.heads.kv * pass.part(Side::Keys).words()]
+        operand::<u32>(comptime![pool(Side::Keys, pass.coded)]).len()
+            / comptime![pass.config.heads.kv * pass.part(Side::Keys).words()]
     }
 
     /// The word at which this head's part of a page starts, in the pool of a pass.
@@ -194,12 +221,14 @@ impl Work {
 #[cube]
 impl Extent {
     fn first_blocks(&self, #[comptime] pass: Pass) -> usize {
-        usize::cast_from(comptime![pass.config.format.is_coded()] && self.start < FIRST_TOKENS && self.coded_end > 0)
+        usize::cast_from(
+            comptime![pass.config.format.is_coded()] && self.coded_start < FIRST_TOKENS && self.coded_end > 0,
+        )
     }
 
     pub fn blocks(&self, #[comptime] pass: Pass) -> usize {
         if comptime![pass.coded] {
-            self.coded_end / PAGE_TOKENS - min(self.start, self.coded_end) / PAGE_TOKENS
+            self.coded_end / PAGE_TOKENS - self.coded_start / PAGE_TOKENS
         } else {
             self.first_blocks(pass) + (self.end + comptime![TILE_KEYS - 1]) / TILE_KEYS - self.exact_start / TILE_KEYS
         }
@@ -208,11 +237,12 @@ impl Extent {
     pub fn block(&self, index: usize, #[comptime] pass: Pass) -> Block {
         let exists = index < self.blocks(pass);
         if comptime![pass.coded] {
-            let key = (self.start / PAGE_TOKENS + index) * PAGE_TOKENS;
+            let key = (self.coded_start / PAGE_TOKENS + index) * PAGE_TOKENS;
             Block { key, keys: select(exists, PAGE_TOKENS, 0usize), is_first: false }
         } else {
             let is_first = index < self.first_blocks(pass);
-            let key = select(is_first, 0usize, (self.exact_start / TILE_KEYS + index - self.first_blocks(pass)) * TILE_KEYS);
+            let key =
+                select(is_first, 0usize, (self.exact_start / TILE_KEYS + index - self.first_blocks(pass)) * TILE_KEYS);
             let keys = select(is_first, FIRST_TOKENS, min(self.end - key, TILE_KEYS));
             Block { key, keys: select(exists, keys, 0usize), is_first }
         }

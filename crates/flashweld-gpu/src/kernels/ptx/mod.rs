@@ -10,6 +10,9 @@ use cubecl::prelude::*;
 pub use self::{pipeline::*, warp::*};
 use crate::Target;
 
+/// About how long a kernel takes to be placed. It is less than any kernel of a layer runs.
+const PLACEMENT_NS: u32 = 1500;
+
 /// PTX's name for a type.
 fn suffix(dtype: flashweld_core::attention::Dtype) -> String {
     format!("{dtype:?}").to_lowercase()
@@ -42,6 +45,16 @@ pub fn await_previous(#[comptime] target: Target) {
 pub fn take_turn(#[comptime] target: Target) {
     launch_next(target);
     await_previous(target);
+}
+
+/// All that a cube does which only pads its grid. It keeps its [slot](Target::slot_bytes) until the next kernel's cubes have
+/// been placed, or two of those would land on its multiprocessor.
+#[cube]
+pub fn hold_slot(#[comptime] target: Target) {
+    if comptime![target.has_hopper_pipeline()] {
+        await_previous(target);
+        sleep(PLACEMENT_NS);
+    }
 }
 
 /// Brings an element's cache line into L2. It is safe before [`await_previous`], since L2 is coherent.

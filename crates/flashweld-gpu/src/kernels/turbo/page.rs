@@ -225,7 +225,8 @@ fn level_bytes(words: &Array<u32>, #[comptime] operand: usize, #[comptime] half:
         let place = comptime![((2 * operand + half) * (bits - 4)) as u32];
         let (left, right) = comptime![(4u32.saturating_sub(place % 8), (place % 8).saturating_sub(4))];
         let high = (words[comptime![4 + place as usize / 8]] << left) >> right;
-        (words[operand] >> comptime![4 * half as u32]) & 0x0F0F_0F0Fu32 | high & comptime![0x1010_1010u32 * ((1 << (bits - 4)) - 1)]
+        (words[operand] >> comptime![4 * half as u32]) & 0x0F0F_0F0Fu32
+            | high & comptime![0x1010_1010u32 * ((1 << (bits - 4)) - 1)]
     }
 }
 

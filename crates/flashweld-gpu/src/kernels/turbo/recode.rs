@@ -49,7 +49,11 @@ impl Recode {
     }
 
     fn of(&self, side: Side) -> Move {
-        let [from, to] = self.recoding.formats(self.format).map(|format| Part { code: format.code(side), side, dim: self.heads.dim });
+        let [from, to] = self.recoding.formats(self.format).map(|format| Part {
+            code: format.code(side),
+            side,
+            dim: self.heads.dim,
+        });
         Move { from, to, spread: self.spread() }
     }
 
@@ -148,7 +152,8 @@ fn copy(from: usize, to: usize, #[comptime] words: usize, #[comptime] own: Move)
         let mut loaded = Array::<u32>::new(batch);
         #[unroll]
         for index in 0..batch {
-            loaded[index] = read::<u32>(comptime![own.source()], from + min(first + index * units, comptime![words - 1]));
+            loaded[index] =
+                read::<u32>(comptime![own.source()], from + min(first + index * units, comptime![words - 1]));
         }
         #[unroll]
         for index in 0..batch {
@@ -166,7 +171,8 @@ fn load_row(start: usize, token: usize, #[comptime] part: Part, #[comptime] own:
     #[unroll]
     for index in 0..comptime![own.spread.lane_quads()] {
         if has_quad(index, own.spread) {
-            quads[index] = load_quad(&operand::<u32>(comptime![own.source()]), start, token, own_quad(index, own.spread), part);
+            quads[index] =
+                load_quad(&operand::<u32>(comptime![own.source()]), start, token, own_quad(index, own.spread), part);
         }
     }
     quads
@@ -197,7 +203,8 @@ fn decode(job: &Job, #[comptime] own: Move) {
                 #[unroll]
                 for pair in 0..2usize {
                     let quad = quads[index];
-                    let mut halves = pack_finite(quad.extract(comptime![2 * pair]), quad.extract(comptime![2 * pair + 1]));
+                    let mut halves =
+                        pack_finite(quad.extract(comptime![2 * pair]), quad.extract(comptime![2 * pair + 1]));
                     if job.has_first && token < FIRST_TOKENS {
                         halves = read::<u32>(comptime![own.source()], job.first + word + pair);
                     }
@@ -272,7 +279,8 @@ fn encode(job: &Job, image: &[Atomic<u32>], #[comptime] own: Move) {
                 #[unroll]
                 for piece in 0..comptime![part.fields()] {
                     let at = field(token, 4 * own_quad(index, own.spread) + comptime![element % 4], piece, part);
-                    image[at.run * comptime![part.code_words()] + at.word].fetch_or(((code >> at.first_bit) & at.mask) << at.shift);
+                    image[at.run * comptime![part.code_words()] + at.word]
+                        .fetch_or(((code >> at.first_bit) & at.mask) << at.shift);
                 }
             }
         }

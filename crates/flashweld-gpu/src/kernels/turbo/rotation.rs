@@ -76,7 +76,8 @@ fn flip_signs(quads: &mut Array<F4>, #[comptime] spread: Spread) {
     #[unroll]
     for index in 0..comptime![spread.lane_quads()] {
         let quad = own_quad(index, spread);
-        let (first, last) = comptime![(index * spread.lanes / 8, ((index + 1) * spread.lanes).min(spread.quads()).div_ceil(8))];
+        let (first, last) =
+            comptime![(index * spread.lanes / 8, ((index + 1) * spread.lanes).min(spread.quads()).div_ceil(8))];
         let mut signs = 0u32;
         #[unroll]
         for word in first..last {

@@ -47,14 +47,21 @@ fn by_key(factors: F2) -> F4 {
 
 /// The address of a run, given that of its piece.
 #[cube]
-fn run_address(address: u32, #[comptime] piece: usize, #[comptime] run: usize, #[comptime] side: Side, #[comptime] pass: Pass) -> u32 {
+fn run_address(
+    address: u32,
+    #[comptime] piece: usize,
+    #[comptime] run: usize,
+    #[comptime] side: Side,
+    #[comptime] pass: Pass,
+) -> u32 {
     address + comptime![4 * (pass.part(side).run_start(run) - pass.piece_start(side, piece)) as u32]
 }
 
 /// A lane's words of a run, in the widest loads that their alignment allows.
 #[cube]
 fn load_words(run: u32, #[comptime] bits: usize) -> Array<u32> {
-    let (start, width) = (run + UNIT_POS_X % 32 * comptime![4 * bits as u32], comptime![1usize << bits.trailing_zeros().min(2)]);
+    let (start, width) =
+        (run + UNIT_POS_X % 32 * comptime![4 * bits as u32], comptime![1usize << bits.trailing_zeros().min(2)]);
     let mut words = Array::<u32>::new(bits);
     #[unroll]
     for load in 0..comptime![bits / width] {
@@ -97,7 +104,14 @@ pub fn score_starts(queries: u32, #[comptime] pass: Pass) -> Array<F4> {
 
 /// Adds a piece of keys to `sums`, by operand and tile, and its share of the page's mean to `means`, by tile.
 #[cube]
-pub fn score(sums: &mut Array<F4>, means: &mut Array<F4>, address: u32, queries: u32, #[comptime] piece: usize, #[comptime] pass: Pass) {
+pub fn score(
+    sums: &mut Array<F4>,
+    means: &mut Array<F4>,
+    address: u32,
+    queries: u32,
+    #[comptime] piece: usize,
+    #[comptime] pass: Pass,
+) {
     let (tiles, part) = comptime![(pass.config.tiles(), pass.part(Side::Keys))];
     #[unroll]
     for run in comptime![pass.first_run(Side::Keys, piece)]..comptime![pass.first_run(Side::Keys, piece + 1)] {
@@ -176,7 +190,14 @@ impl Weights {
     }
 
     /// `outputs = outputs * carried + Vᵀ × Pᵀ` for the runs of a piece. A run is a fragment of each tile's outputs.
-    pub fn mix(&self, outputs: &mut Array<F4>, address: u32, carried: &Array<F4>, #[comptime] piece: usize, #[comptime] pass: Pass) {
+    pub fn mix(
+        &self,
+        outputs: &mut Array<F4>,
+        address: u32,
+        carried: &Array<F4>,
+        #[comptime] piece: usize,
+        #[comptime] pass: Pass,
+    ) {
         let (tiles, part) = comptime![(pass.config.tiles(), pass.part(Side::Values))];
         #[unroll]
         for run in comptime![pass.first_run(Side::Values, piece)]..comptime![pass.first_run(Side::Values, piece + 1)] {

@@ -14,8 +14,9 @@ use flashweld_core::kv::Side;
 use self::stream::Stream;
 use super::{
     config::{Attend, Pass, TILE_KEYS, TILE_ROWS},
-    fetch_query, prepare_query,
+    fetch_query,
     merge::{NO_SCORE, PROBABILITY_SCALE, statistics},
+    prepare_query,
     work::{Block, Extent, Sight, Work, capped, team},
 };
 use crate::kernels::{
@@ -60,11 +61,18 @@ fn stage_query(query: &Array<F4>, queries: u32, row: usize, #[comptime] pass: Pa
     for index in 0..comptime![config.spread().lane_quads()] {
         let quad = own_quad(index, comptime![config.spread()]);
         let (step, t) = if comptime![code.is_coded()] { coded::query_place(quad) } else { plain::query_place(quad) };
-        let first = plain::two_terms(query[index].extract(0usize), query[index].extract(1usize), comptime![code.dtype()]);
-        let second = plain::two_terms(query[index].extract(2usize), query[index].extract(3usize), comptime![code.dtype()]);
+        let first =
+            plain::two_terms(query[index].extract(0usize), query[index].extract(1usize), comptime![code.dtype()]);
+        let second =
+            plain::two_terms(query[index].extract(2usize), query[index].extract(3usize), comptime![code.dtype()]);
         if step < comptime![config.query_steps()] {
             let at = (row / TILE_ROWS * comptime![config.query_steps()] + step) * 32 + row % TILE_ROWS * 4 + t;
-            let terms = vector4::<u32>(first.extract(0usize), second.extract(0usize), first.extract(1usize), second.extract(1usize));
+            let terms = vector4::<u32>(
+                first.extract(0usize),
+                second.extract(0usize),
+                first.extract(1usize),
+                second.extract(1usize),
+            );
             ptx::store_shared::<U4>(queries + 16 * at as u32, terms, "v4.u32");
         }
     }
@@ -72,7 +80,14 @@ fn stage_query(query: &Array<F4>, queries: u32, row: usize, #[comptime] pass: Pa
 
 /// Leaves each team's records in `teams`, and returns the active splits.
 #[cube]
-pub fn attend(work: &Work, teams: &[F4], queries: &[F4], barriers: &[F4], split: usize, #[comptime] pass: Pass) -> usize {
+pub fn attend(
+    work: &Work,
+    teams: &[F4],
+    queries: &[F4],
+    barriers: &[F4],
+    split: usize,
+    #[comptime] pass: Pass,
+) -> usize {
     let (config, tiles) = comptime![(pass.config, pass.config.tiles())];
     let (teams, queries) = (ptx::shared_address::<F4>(teams), ptx::shared_address::<F4>(queries));
     let mut stream = Stream::new(teams, ptx::shared_address::<F4>(barriers), split, pass);
@@ -200,7 +215,13 @@ fn exp(x: f32) -> f32 {
 #[cube]
 impl State {
     /// Turns scores into probabilities, and returns each tile's factor for the earlier outputs.
-    fn soften(&mut self, scores: &mut Array<F4>, sights: &Sequence<Sight>, block: &Block, #[comptime] pass: Pass) -> Array<F4> {
+    fn soften(
+        &mut self,
+        scores: &mut Array<F4>,
+        sights: &Sequence<Sight>,
+        block: &Block,
+        #[comptime] pass: Pass,
+    ) -> Array<F4> {
         let (tiles, keys) = comptime![(pass.config.tiles(), 2 * pass.subtiles())];
         let mut carried = Array::<F4>::new(tiles);
         #[unroll]
@@ -220,7 +241,10 @@ impl State {
                 if comptime![!pass.coded] || block.key < start || block.key + block.keys > start + count {
                     #[unroll]
                     for key in 0..keys {
-                        let (at, seen) = (comptime![2 * key + column], block.key + unit() % 32 / 4 + comptime![8 * key] - start < count);
+                        let (at, seen) = (
+                            comptime![2 * key + column],
+                            block.key + unit() % 32 / 4 + comptime![8 * key] - start < count,
+                        );
                         own[at] = select(seen, own[at], minus_infinity(pass.config.target));
                     }
                 }
@@ -294,7 +318,15 @@ impl State {
                     }
                 }
                 let rows = piece_rows(block, pass);
-                plain::mix(&mut self.outputs, stream.arrive(), rows, &own, &*carried, comptime![code.dtype()], pass.config);
+                plain::mix(
+                    &mut self.outputs,
+                    stream.arrive(),
+                    rows,
+                    &own,
+                    &*carried,
+                    comptime![code.dtype()],
+                    pass.config,
+                );
                 stream.release(work, extent, Side::Values, piece);
             }
         }
@@ -314,10 +346,15 @@ impl State {
                 let record = records + (16 * lane_row(index) * comptime![config.record()]) as u32;
                 #[unroll]
                 for fragment in 0..fragments {
-                    let dim = if comptime![part.code.is_coded()] { coded::output_dim(fragment) } else { plain::output_dim(fragment) };
+                    let dim = if comptime![part.code.is_coded()] {
+                        coded::output_dim(fragment)
+                    } else {
+                        plain::output_dim(fragment)
+                    };
                     let own = self.outputs[comptime![index / 2 * fragments + fragment]] * F4::new(factor);
                     if dim < part.dim {
-                        let pair = vector2::<f32>(own.extract(comptime![index % 2]), own.extract(comptime![index % 2 + 2]));
+                        let pair =
+                            vector2::<f32>(own.extract(comptime![index % 2]), own.extract(comptime![index % 2 + 2]));
                         ptx::store_shared::<F2>(record + 4 * dim as u32, pair, "v2.f32");
                     }
                 }

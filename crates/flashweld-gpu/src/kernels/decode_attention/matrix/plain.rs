@@ -55,8 +55,10 @@ pub fn score(piece: u32, rows: usize, queries: u32, #[comptime] dtype: Dtype, #[
             let (even, odd) = comptime![(2 * half, 2 * half + 1)];
             let keys = vector4::<u32>(upper.extract(even), lower.extract(even), upper.extract(odd), lower.extract(odd));
             let terms = ptx::load_shared_4(query_address(queries, tile, comptime![2 * round + half], config));
-            main[tile] = ptx::mma(keys, vector2::<u32>(terms.extract(0usize), terms.extract(1usize)), main[tile], dtype);
-            rest[tile] = ptx::mma(keys, vector2::<u32>(terms.extract(2usize), terms.extract(3usize)), rest[tile], dtype);
+            main[tile] =
+                ptx::mma(keys, vector2::<u32>(terms.extract(0usize), terms.extract(1usize)), main[tile], dtype);
+            rest[tile] =
+                ptx::mma(keys, vector2::<u32>(terms.extract(2usize), terms.extract(3usize)), rest[tile], dtype);
         }
     }
     #[unroll]
@@ -120,7 +122,8 @@ pub fn mix(
                 // Tensor cores truncate as they add, so the long sum is kept outside them.
                 let rest = ptx::mma(values, terms[comptime![2 * tile + 1]], F4::new(0.0f32), dtype);
                 let at = comptime![tile * fragments + 4 * round + word];
-                outputs[at] = fma(outputs[at], carried[tile], ptx::mma(values, terms[comptime![2 * tile]], rest, dtype));
+                outputs[at] =
+                    fma(outputs[at], carried[tile], ptx::mma(values, terms[comptime![2 * tile]], rest, dtype));
             }
         }
     }

@@ -53,7 +53,8 @@ impl Pass {
 
 impl Attend {
     pub fn stage_bytes(&self) -> usize {
-        let largest = |pass: Pass, side| (0..pass.pieces(side)).map(|piece| pass.piece_bytes(side, piece)).max().unwrap_or(0);
+        let largest =
+            |pass: Pass, side| (0..pass.pieces(side)).map(|piece| pass.piece_bytes(side, piece)).max().unwrap_or(0);
         let passes = [self.pass(false), self.pass(self.format.is_coded())];
         passes.into_iter().flat_map(|pass| Side::BOTH.map(|side| largest(pass, side))).max().unwrap_or(0)
     }
@@ -68,7 +69,8 @@ impl Attend {
 #[cube]
 fn source(work: &Work, block: &Block, page: usize, #[comptime] number: usize, #[comptime] pass: Pass) -> (u64, u32) {
     let key_pieces = comptime![pass.pieces(Side::Keys)];
-    let (side, piece) = comptime![if number < key_pieces { (Side::Keys, number) } else { (Side::Values, number - key_pieces) }];
+    let (side, piece) =
+        comptime![if number < key_pieces { (Side::Keys, number) } else { (Side::Values, number - key_pieces) }];
     let page = select(work.misses(block, page, pass), 0usize, page);
     let words = operand::<u32>(comptime![pool(side, pass.coded)]);
     let start = work.part_start(page, side, pass);
@@ -80,7 +82,11 @@ fn source(work: &Work, block: &Block, page: usize, #[comptime] number: usize, #[
         let mut address = ptx::global_address::<u32>(&words, start + block.key % PAGE_TOKENS * row_words);
         if comptime![pass.config.format.is_coded()] {
             let start = work.part_start(page, side, comptime![pass.config.pass(true)]);
-            address = select(block.is_first, ptx::global_address::<u32>(&operand::<u32>(comptime![pool(side, true)]), start), address);
+            address = select(
+                block.is_first,
+                ptx::global_address::<u32>(&operand::<u32>(comptime![pool(side, true)]), start),
+                address,
+            );
         }
         (address, (4 * block.keys * row_words) as u32)
     }
@@ -93,7 +99,7 @@ pub fn prefetch(index: usize, split: usize, #[comptime] pass: Pass) {
     let work = Work::new(index, true, pass.config);
     let extent = work.extent();
     #[unroll]
-    for step in 0..comptime![if pass.config.knob & 3 > 0 { (pass.config.knob & 3) - 1 } else if pass.coded { 1usize } else { 2 }] {
+    for step in 0..comptime![if pass.coded { 1usize } else { 2 }] {
         let block = extent.block(block_index(split, team(pass.config), step.runtime(), pass), pass);
         let page = work.page(&block, pass);
         if block.keys > 0 && unit() % 32 == 0 {
@@ -170,7 +176,7 @@ impl Stream {
             if unit() % 32 == 0 || comptime![!pass.config.target.has_hopper_pipeline()] {
                 let (address, bytes) = source(work, &block, self.state[comptime![1 + ahead]], within, pass);
                 // Other cubes read the same keys for their own rows.
-                self.filling.copy(0u32, address, bytes, comptime![pass.config.row_blocks() == 1 && pass.config.knob & 4 == 0]);
+                self.filling.copy(0u32, address, bytes, comptime![pass.config.row_blocks() == 1]);
             }
             self.filling.finish_copies();
         }
