@@ -18,6 +18,9 @@ pub enum Error {
     /// The device cannot hold an allocation.
     #[error("{device} is out of memory: {requested} bytes were asked for{}", free_note(*.free))]
     OutOfMemory { device: String, requested: usize, free: Option<usize> },
+    /// A KV cache has too few pages for a step.
+    #[error("the KV cache is full: the step needs a capacity of {needed} pages, and it has {capacity}")]
+    CacheFull { needed: usize, capacity: usize },
     /// There is no such device, or no driver for it.
     #[error("no {kind} device: {reason}")]
     NoDevice { kind: &'static str, reason: String },

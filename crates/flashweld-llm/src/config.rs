@@ -23,8 +23,10 @@ pub struct Config {
     pub heads: Heads,
     /// The longest sequence that the model was trained for.
     pub context: usize,
-    /// The window of sliding attention. It is not implemented, so a context may be no longer than this.
+    /// The most keys that a query sees in a layer with sliding attention, its own included.
     pub window: Option<usize>,
+    /// The first such layer. If the file does not say, a context may be no longer than the window.
+    pub first_windowed_layer: Option<usize>,
     /// RMSNorm's epsilon.
     pub epsilon: f32,
     /// How queries and keys are rotated.
@@ -82,7 +84,17 @@ impl Config {
 
     /// The longest context that the model suits and the engine runs exactly.
     pub fn default_context(&self) -> usize {
-        self.context.min(self.window.unwrap_or(usize::MAX)).min(crate::engine::MAX_CONTEXT)
+        self.context.min(self.unplaced_window().unwrap_or(usize::MAX)).min(crate::engine::MAX_CONTEXT)
+    }
+
+    /// The window of one layer.
+    pub fn window_of(&self, layer: usize) -> Option<usize> {
+        self.window.filter(|_| self.first_windowed_layer.is_some_and(|first| layer >= first))
+    }
+
+    /// The window, if it is not known which layers have it.
+    pub(crate) fn unplaced_window(&self) -> Option<usize> {
+        self.window.filter(|_| self.first_windowed_layer.is_none())
     }
 
     pub(crate) fn qkv_epilogue(&self) -> QkvEpilogue {
@@ -101,7 +113,10 @@ impl Config {
         let Self { layers, heads, context, epsilon, rope: Rope { rotary_dim, .. }, .. } = *self;
         ensure!((1..=MAX_LAYERS).contains(&layers), wrong(format!("has {layers} layers, not 1 to {MAX_LAYERS}")));
         heads.validate("attention").map_err(|error| wrong(error.to_string()))?;
-        ensure!(self.default_context() > 0, wrong(format!("has a context of {context}, or an empty window")));
+        ensure!(
+            context > 0 && self.window != Some(0),
+            wrong(format!("has a context of {context}, or an empty window"))
+        );
         ensure!(epsilon.is_normal() && epsilon > 0.0, wrong(format!("has an RMSNorm epsilon of {epsilon}")));
         ensure!(
             (2..=heads.dim).contains(&rotary_dim) && rotary_dim.is_multiple_of(2),

@@ -1,9 +1,9 @@
-//! The matmuls of a model, for tuning and timing them without its weights.
+//! The matmuls of a model, as the engine plans them. They can be tuned and timed without its weights.
 
-use flashweld::{GateUp, InputForm, Matmul, MatrixShape, Projection, Qkv};
+use flashweld::{GateUp, InputForm, Matmul, MatrixShape, Projection, Qkv, QkvEpilogue};
 
 use crate::{
-    Checkpoint, Quantization,
+    Checkpoint, Config, Quantization,
     part::{LayerPart::*, Part},
 };
 
@@ -16,6 +16,34 @@ pub struct Projections {
     pub head: Projection,
 }
 
+pub(crate) struct LayerProjections {
+    pub qkv: Qkv,
+    pub attention_output: Matmul,
+    pub gate_up: GateUp,
+    pub down: Matmul,
+}
+
+impl LayerProjections {
+    pub fn new(config: &Config, shapes: [MatrixShape; 7], tokens: usize, epilogue: QkvEpilogue) -> Self {
+        let [query, key, value, output, gate, up, down] = shapes;
+        let input = InputForm::Normed { epsilon: config.epsilon };
+        let residual = |weights| Matmul { residual: true, ..Matmul::new(weights, tokens) };
+        Self {
+            qkv: Qkv { input, ..Qkv::new([query, key, value], tokens, epilogue) },
+            attention_output: residual(output),
+            gate_up: GateUp { input, ..GateUp::new([gate, up], tokens) },
+            down: residual(down),
+        }
+    }
+}
+
+impl Config {
+    /// The matmul that gives the logits.
+    pub(crate) fn head(&self, weights: MatrixShape, tokens: usize) -> Matmul {
+        Matmul { input: InputForm::Normed { epsilon: self.epsilon }, ..Matmul::new(weights, tokens) }
+    }
+}
+
 impl Checkpoint {
     /// The projections of the model when it is loaded with this quantization.
     pub fn projections(&self, quantization: Option<Quantization>) -> Projections {
@@ -25,19 +53,14 @@ impl Checkpoint {
             let weight_type = quantization.map_or(stored.weight_type, |mix| mix.matrix_type(part, stored, config));
             MatrixShape { weight_type, ..stored }
         };
-        let input = InputForm::Normed { epsilon: config.epsilon };
         let layer = |index| {
-            let shape = |part| shape(Part::Layer(index, part));
-            let residual = |part| Matmul { residual: true, ..Matmul::new(shape(part), 1) }.into();
-            let qkv = Qkv { input, ..Qkv::new([Query, Key, Value].map(shape), 1, config.qkv_epilogue()) };
-            let gate_up = GateUp { input, ..GateUp::new([Gate, Up].map(shape), 1) };
-            [qkv.into(), residual(AttentionOutput), gate_up.into(), residual(Down)]
+            let shapes =
+                [Query, Key, Value, AttentionOutput, Gate, Up, Down].map(|part| shape(Part::Layer(index, part)));
+            let layer = LayerProjections::new(config, shapes, 1, config.qkv_epilogue());
+            [layer.qkv.into(), layer.attention_output.into(), layer.gate_up.into(), layer.down.into()]
         };
         let head = shape(if config.tied { Part::Embedding } else { Part::Output });
-        Projections {
-            layers: (0..config.layers).map(layer).collect(),
-            head: Matmul { input, ..Matmul::new(head, 1) }.into(),
-        }
+        Projections { layers: (0..config.layers).map(layer).collect(), head: config.head(head, 1).into() }
     }
 }
 

@@ -25,6 +25,8 @@
 //!
 //! A projection's kernel follows from its shape and the device, unless the user's [`TuningStore`] has a faster one.
 //!
+//! A [`KvCache`] keeps the keys and values of many sequences in pages, 16-bit or TurboQuant, and attends over them.
+//!
 //! Except in [`Attention`], activations are f32, one token after another.
 //!
 //! | op | computes |
@@ -43,6 +45,7 @@
 //! | [`Scan`] | A plain read, to measure the device's bandwidth |
 
 mod buffer;
+mod cache;
 mod device;
 mod ops;
 mod plan;
@@ -51,6 +54,7 @@ mod tuning;
 mod weights;
 
 pub use buffer::{Buffer, View, ViewMut};
+pub use cache::{AttendViews, CacheConfig, CacheMemory, CachePlan, CacheStep, EXACT_ROLLBACK, KvCache, SequenceId};
 pub use device::{Device, Selection};
 pub use flashweld_core::{
     Error, Matrix, MatrixShape, Result, Rope, RopePairing, WeightType,

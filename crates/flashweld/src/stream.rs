@@ -131,8 +131,12 @@ impl Stream {
         view.span_on(&self.device, op, "view")
     }
 
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.captured.borrow().is_some()
+    }
+
     fn require_not_capturing(&self, op: &'static str) -> Result<()> {
-        require!(op, self.captured.borrow().is_none(), "the stream is capturing a graph, which can hold only plans");
+        require!(op, !self.is_capturing(), "the stream is capturing a graph, which can hold only plans");
         Ok(())
     }
 }

@@ -15,7 +15,7 @@ use serde_json::json;
 
 use super::{
     sampling::SamplingArgs,
-    source::{Chunking, Loading, Source, fixed_tokens},
+    source::{Caching, Chunking, Loading, Source, fixed_tokens},
 };
 
 /// The prompt and generated tokens of llama-bench, and those with which batches are usually timed.
@@ -48,11 +48,16 @@ pub struct Args {
     /// The runs of each test, of which the median is reported
     #[arg(short = 'r', long, default_value = "3", value_name = "N")]
     repetitions: NonZeroU16,
+    /// Attend by the plain chain of separate launches, to compare the fused kernel with
+    #[arg(long)]
+    unfused_attention: bool,
     /// Print one line of JSON for each test
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     chunking: Chunking,
+    #[command(flatten)]
+    caching: Caching,
     #[command(flatten)]
     loading: Loading,
     #[command(flatten)]
@@ -80,7 +85,8 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     let checkpoint = args.source.open()?;
     let (config, sampling) = (checkpoint.config(), args.sampling.sampling()?);
     let (context, chunk_tokens) = (Some(longest.max(config.default_context())), args.chunking.chunk_tokens);
-    let options = Options { sequences, context, chunk_tokens, sampling, ..Options::default() };
+    let (kv, unfused_attention) = (args.caching.format(), args.unfused_attention);
+    let options = Options { sequences, context, chunk_tokens, kv, unfused_attention, sampling, ..Options::default() };
     options.validate(config)?;
 
     let start = Instant::now();
@@ -194,7 +200,7 @@ impl Bench<'_> {
         let line = json!({
             "test": name, "tokens_per_s": median, "samples": rates, "depth": depth, "sequences": sequences,
             "chunk_tokens": session.chunk_tokens(), "weight_bytes": weights, "cache_bytes": cache,
-            "scratch_bytes": scratch, "model": args.source.to_string(),
+            "scratch_bytes": scratch, "kv": args.caching.format().to_string(), "model": args.source.to_string(),
             "quantize": args.loading.quantize.map(|mix| mix.to_string()), "device": device.to_string(),
         });
         Ok(writeln!(stdout(), "{line}")?)

@@ -9,10 +9,10 @@ use std::{
 use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::Device;
-use flashweld_llm::{Checkpoint, Perplexity, Tokenizer, perplexity, read_text};
+use flashweld_llm::{Checkpoint, Options, Perplexity, Tokenizer, perplexity, read_text};
 use serde_json::json;
 
-use super::source::{Loading, locate, progress_bar};
+use super::source::{Caching, Loading, locate, progress_bar};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -30,6 +30,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    caching: Caching,
+    #[command(flatten)]
     loading: Loading,
 }
 
@@ -37,6 +39,7 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     let text = read_text(&args.file)?;
     let path = locate(&args.model)?;
     let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
+    Options { kv: args.caching.format(), ..Options::default() }.validate(checkpoint.config())?;
     let (tokens, context) = (tokenizer.encode_text(&text)?, args.context.get());
 
     let whole = tokens.len() / context;
@@ -59,16 +62,24 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
         bar.set_message(format!("{:.4}", so_far.value));
         bar.inc(1);
     };
-    let Perplexity { value, tokens } =
-        perplexity(&model, &tokens[..chunks * context], context, tokenizer.bos(), report)?;
+    let Perplexity { value, tokens, against_f16 } =
+        perplexity(&model, &tokens[..chunks * context], context, tokenizer.bos(), args.caching.kv, report)?;
+    let kv = args.caching.format();
+    let compared = against_f16.map(|agreement| (agreement.mean_kl(), agreement.same_top() as f64 / tokens as f64));
 
     if args.json {
         let device = device.to_string();
-        let line =
+        let mut line =
             json!({ "perplexity": value, "chunks": chunks, "context": context, "tokens": tokens, "device": device });
+        if let Some((kl, same_top)) = compared {
+            (line["kv"], line["kl"], line["same_top"]) = (json!(kv.to_string()), json!(kl), json!(same_top));
+        }
         writeln!(stdout(), "{line}")?;
     } else {
         writeln!(stdout(), "perplexity {value:.4} ({tokens} tokens scored in {chunks} chunks of {context})")?;
+        if let Some((kl, same_top)) = compared {
+            writeln!(stdout(), "{kv} against f16: KL {kl:.2e}, same top token in {:.1}%", 100.0 * same_top)?;
+        }
     }
     Ok(())
 }

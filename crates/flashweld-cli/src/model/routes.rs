@@ -2,7 +2,7 @@
 
 use std::ops::ControlFlow;
 
-use flashweld::{PAGE_TOKENS, Sampling, Switch};
+use flashweld::{KvFormat, PAGE_TOKENS, Sampling, Switch};
 use flashweld_llm::{Model, Options, Result, SequenceId, Session};
 
 use super::source::fixed_tokens;
@@ -19,15 +19,22 @@ const UNFILTERED: Sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
 /// Logits, each with the index of the token that it follows.
 pub type Predictions = Vec<(usize, Vec<f32>)>;
 
-fn start(model: &Model, options: Options) -> Result<Session<'_>> {
-    Session::new(model, &Options { context: Some(model.config().default_context().max(TOKENS)), ..options })
+/// A model, with the format of its cache.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub model: &'a Model,
+    pub kv: KvFormat,
+}
+
+fn start(Subject { model, kv }: Subject<'_>, options: Options) -> Result<Session<'_>> {
+    Session::new(model, &Options { context: Some(model.config().default_context().max(TOKENS)), kv, ..options })
 }
 
 /// Tokens that the model draws itself. They are like the text that it meets in use, and need no tokenizer.
-pub fn own_text(model: &Model) -> Result<Vec<u32>> {
-    let prompt = fixed_tokens(model.config(), 0, 1);
+pub fn own_text(subject: Subject<'_>) -> Result<Vec<u32>> {
+    let prompt = fixed_tokens(subject.model.config(), 0, 1);
     let (mut session, mut tokens) =
-        (start(model, Options { sampling: UNFILTERED, ..Options::default() })?, prompt.clone());
+        (start(subject, Options { sampling: UNFILTERED, ..Options::default() })?, prompt.clone());
     session.generate(&[prompt], TOKENS - 1, |_, id| {
         tokens.push(id);
         ControlFlow::Continue(())
@@ -36,8 +43,13 @@ pub fn own_text(model: &Model) -> Result<Vec<u32>> {
 }
 
 /// Takes the tokens before `steps_from` in chunks, and the rest in decode steps.
-pub fn alone(model: &Model, tokens: &[u32], chunk_tokens: Option<usize>, steps_from: usize) -> Result<Predictions> {
-    let (mut session, mut predictions) = (start(model, Options { chunk_tokens, ..Options::default() })?, Vec::new());
+pub fn alone(
+    subject: Subject<'_>,
+    tokens: &[u32],
+    chunk_tokens: Option<usize>,
+    steps_from: usize,
+) -> Result<Predictions> {
+    let (mut session, mut predictions) = (start(subject, Options { chunk_tokens, ..Options::default() })?, Vec::new());
     let sequence = session.open(0)?;
     session.score(sequence, &tokens[..steps_from], |index, logits| predictions.push((index, logits.to_vec())))?;
     for (index, &id) in tokens.iter().enumerate().skip(steps_from) {
@@ -48,8 +60,8 @@ pub fn alone(model: &Model, tokens: &[u32], chunk_tokens: Option<usize>, steps_f
 
 /// Takes the tokens in prompts, and then in steps among neighbours, which leave and are replaced meanwhile. `variant`
 /// changes the neighbours' tokens and lengths, the sequence's row, and how many rows are empty.
-pub fn in_batch(model: &Model, tokens: &[u32], sequences: usize, variant: usize) -> Result<Predictions> {
-    let (config, mut session) = (model.config(), start(model, Options { sequences, ..Options::default() })?);
+pub fn in_batch(subject: Subject<'_>, tokens: &[u32], sequences: usize, variant: usize) -> Result<Predictions> {
+    let (config, mut session) = (subject.model.config(), start(subject, Options { sequences, ..Options::default() })?);
     let join = |session: &mut Session<'_>, number: usize| -> Result<SequenceId> {
         let (neighbour, number) = (session.open(0)?, 1 + 2 * number + variant);
         session.feed(neighbour, &fixed_tokens(config, number, number * 23 % 90))?;
@@ -79,19 +91,20 @@ pub fn in_batch(model: &Model, tokens: &[u32], sequences: usize, variant: usize)
 
 /// The answers to more prompts than a session holds: drawn together with steps overlapping, and then each on its own,
 /// one step at a time.
-pub fn answers(model: &Model, sequences: usize) -> Result<[Vec<Vec<u32>>; 2]> {
+pub fn answers(subject: Subject<'_>, sequences: usize) -> Result<[Vec<Vec<u32>>; 2]> {
     let options = Options { sequences, sampling: UNFILTERED, ..Options::default() };
-    let prompts =
-        Vec::from_iter((0..2 * sequences).map(|index| fixed_tokens(model.config(), index, 1 + index * 11 % 50)));
+    let prompts = Vec::from_iter(
+        (0..2 * sequences).map(|index| fixed_tokens(subject.model.config(), index, 1 + index * 11 % 50)),
+    );
     let length = |index: usize| DRAWS - index * 13 % PAGE_TOKENS;
 
     let mut together = vec![Vec::new(); prompts.len()];
-    start(model, Options { run_ahead: Switch::On, ..options })?.generate(&prompts, DRAWS, |index, id| {
+    start(subject, Options { run_ahead: Switch::On, ..options })?.generate(&prompts, DRAWS, |index, id| {
         together[index].push(id);
         if together[index].len() < length(index) { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
     })?;
 
-    let (mut session, mut draws) = (start(model, Options { run_ahead: Switch::Off, ..options })?, Vec::new());
+    let (mut session, mut draws) = (start(subject, Options { run_ahead: Switch::Off, ..options })?, Vec::new());
     let singly = prompts.iter().enumerate().map(|(index, prompt)| {
         let (sequence, first) = session.add(prompt, index as u32)?;
         let mut answer = vec![first];
@@ -106,8 +119,8 @@ pub fn answers(model: &Model, sequences: usize) -> Result<[Vec<Vec<u32>>; 2]> {
 
 /// Replays the step after a prompt, and counts the replays that match its first run. Two tokens take turns at the same
 /// position, since a kernel that starts too early would otherwise find the right values left by the last replay.
-pub fn identical_replays(model: &Model, prompt: &[u32], replays: usize) -> Result<usize> {
-    let mut session = start(model, Options::default())?;
+pub fn identical_replays(subject: Subject<'_>, prompt: &[u32], replays: usize) -> Result<usize> {
+    let mut session = start(subject, Options::default())?;
     let sequence = session.open(0)?;
     session.feed(sequence, prompt)?;
     let mut bits = |turn: usize| -> Result<Vec<u32>> {

@@ -14,7 +14,7 @@ use flashweld_llm::{Checkpoint, Error, Message, Options, Session, Stop, Tokenize
 
 use super::{
     sampling::SamplingArgs,
-    source::{Chunking, Loading, locate},
+    source::{Caching, Chunking, Loading, locate},
 };
 
 #[derive(clap::Args)]
@@ -35,6 +35,8 @@ pub struct Args {
     #[command(flatten)]
     chunking: Chunking,
     #[command(flatten)]
+    caching: Caching,
+    #[command(flatten)]
     loading: Loading,
     #[command(flatten)]
     sampling: SamplingArgs,
@@ -42,7 +44,8 @@ pub struct Args {
 
 pub fn run(device: &Device, args: &Args) -> Result<()> {
     let (chunk_tokens, sampling) = (args.chunking.chunk_tokens, args.sampling.sampling()?);
-    let options = Options { context: args.context, chunk_tokens, sampling, ..Options::default() };
+    let options =
+        Options { context: args.context, chunk_tokens, kv: args.caching.format(), sampling, ..Options::default() };
     let path = locate(&args.model)?;
     let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
     let (context, trained) = (options.validate(checkpoint.config())?, checkpoint.config().context);

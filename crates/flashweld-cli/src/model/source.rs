@@ -6,7 +6,7 @@ use std::{
 };
 
 use anyhow::Result;
-use flashweld::Device;
+use flashweld::{Device, KvFormat};
 use flashweld_llm::{Checkpoint, Config, Hub, Model, Progress, Quantization, Synthetic, Tokenizer};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -35,6 +35,20 @@ pub struct Chunking {
     /// The most prompt tokens in one pass; fewer take less memory [default: 2048 on a GPU, 512 on the CPU]
     #[arg(long, value_name = "N")]
     pub chunk_tokens: Option<usize>,
+}
+
+/// How keys and values are cached.
+#[derive(clap::Args)]
+pub struct Caching {
+    /// The cache's code, or the keys' and the values': f16, bf16, tq3, tq4, tq5, tq6 or tq8 [default: f16]
+    #[arg(long, value_name = "CODE[,CODE]")]
+    pub kv: Option<KvFormat>,
+}
+
+impl Caching {
+    pub fn format(&self) -> KvFormat {
+        self.kv.unwrap_or(KvFormat::F16)
+    }
 }
 
 impl Source {

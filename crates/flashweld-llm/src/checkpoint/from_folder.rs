@@ -42,6 +42,8 @@ struct Settings {
     partial_rotary_factor: Option<f64>,
     use_sliding_window: Option<bool>,
     sliding_window: Option<usize>,
+    max_window_layers: Option<usize>,
+    layer_types: Option<Vec<String>>,
     tie_word_embeddings: Option<bool>,
 }
 
@@ -126,6 +128,12 @@ pub(crate) fn read_config(folder: &Path) -> Result<Config> {
         refuse("`partial_rotary_factor`".into())
     );
 
+    // A list of layer types overrides `max_window_layers`, and only one in which full layers come first is followed.
+    let first_windowed_layer = settings.layer_types.map_or(settings.max_window_layers, |types| {
+        let full = types.iter().take_while(|kind| *kind == "full_attention").count();
+        types[full..].iter().all(|kind| kind == "sliding_attention").then_some(full)
+    });
+
     let query = settings.num_attention_heads;
     let dim = settings.head_dim.unwrap_or(settings.hidden_size / query.max(1));
     Ok(Config {
@@ -136,6 +144,7 @@ pub(crate) fn read_config(folder: &Path) -> Result<Config> {
         heads: Heads { query, kv: settings.num_key_value_heads.unwrap_or(query), dim },
         context: settings.max_position_embeddings,
         window: settings.sliding_window.filter(|_| settings.use_sliding_window == Some(true)),
+        first_windowed_layer,
         epsilon: settings.rms_norm_eps,
         rope: Rope { pairing: RopePairing::Halves, rotary_dim: dim },
         rope_base: rope.rope_theta.or(settings.rope_theta).unwrap_or(10_000.0),

@@ -98,6 +98,8 @@ fn read_config(gguf: &Gguf, tensors: &[FileTensor]) -> Result<Config> {
         heads: Heads { query, kv: count("attention.head_count_kv")?.unwrap_or(query), dim },
         context: required("context_length")?,
         window: count("attention.sliding_window")?.filter(|&window| window > 0),
+        // Mistral slides in every layer, and Qwen2 only from one that GGUF does not record.
+        first_windowed_layer: (architecture == "llama").then_some(0),
         epsilon: gguf.require::<f64>(&key("attention.layer_norm_rms_epsilon"))? as f32,
         rope: Rope { pairing, rotary_dim: count("rope.dimension_count")?.unwrap_or(dim) },
         rope_base: gguf.get(&key("rope.freq_base"))?.unwrap_or(10_000.0),

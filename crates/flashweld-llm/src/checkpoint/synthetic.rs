@@ -79,6 +79,7 @@ impl Synthetic {
             heads: Heads { query, kv, dim },
             context: 131_072,
             window: None,
+            first_windowed_layer: None,
             epsilon: 1e-5,
             rope: Rope { pairing: if qwen { RopePairing::Halves } else { RopePairing::Adjacent }, rotary_dim: dim },
             rope_base: 500_000.0,

@@ -1,28 +1,18 @@
 //! The forward pass, and the buffers that all of a session's passes share. Each pass uses the start of a buffer.
 
-use flashweld::{
-    AttentionViews, Buffer, Device, Element, Input, KvOutput, PAGE_TOKENS, PagedKv, Pools, QkvViews, Stream, Workspace,
-    f16,
-};
+use flashweld::{AttendViews, Buffer, Device, Input, KvCache, QkvViews, Stream, Workspace};
 
 use super::{
     Model,
-    cache::Cache,
-    pass::{DECODED_CHUNK_TOKENS, Job, Sizes},
-    plans::{AttentionPlans, Plans},
+    pass::{Job, Sizes},
+    plans::Plans,
 };
 use crate::Result;
 
 /// What the host tells a pass.
 pub(super) struct Inputs {
     pub ids: Buffer<u32>,
-    pub positions: Buffer<u32>,
     pub seeds: Buffer<u32>,
-    pub page_table: Buffer<u32>,
-    /// For flash attention: zero and the chunk's tokens without padding.
-    pub query_offsets: Buffer<u32>,
-    /// For flash attention: the sequence's tokens, with the chunk's.
-    pub key_length: Buffer<u32>,
 }
 
 /// What a pass computes in.
@@ -34,8 +24,6 @@ pub(super) struct Scratch {
     pub logits: Buffer<f32>,
     queries: Buffer<f32>,
     attended: Buffer<f32>,
-    narrow_queries: Buffer<f16>,
-    narrow_attended: Buffer<f16>,
     gated: Buffer<f32>,
     workspace: Workspace,
 }
@@ -50,21 +38,12 @@ pub(super) struct Room {
 
 impl Inputs {
     pub fn new(device: &Device, sizes: Sizes) -> Result<Self> {
-        let (rows, table_rows) = (sizes.sequences.max(sizes.chunk_tokens), sizes.sequences.max(DECODED_CHUNK_TOKENS));
-        Ok(Self {
-            ids: Buffer::zeros(device, rows)?,
-            positions: Buffer::zeros(device, rows)?,
-            seeds: Buffer::zeros(device, sizes.sequences)?,
-            page_table: Buffer::zeros(device, table_rows * sizes.context.div_ceil(PAGE_TOKENS))?,
-            query_offsets: Buffer::zeros(device, 2)?,
-            key_length: Buffer::zeros(device, 1)?,
-        })
+        let ids = Buffer::zeros(device, sizes.sequences.max(sizes.chunk_tokens))?;
+        Ok(Self { ids, seeds: Buffer::zeros(device, sizes.sequences)? })
     }
 
     pub fn bytes(&self) -> usize {
-        let Self { ids, positions, seeds, page_table, query_offsets, key_length } = self;
-        [ids, positions, seeds, page_table, query_offsets, key_length].map(Buffer::len).iter().sum::<usize>()
-            * size_of::<u32>()
+        (self.ids.len() + self.seeds.len()) * size_of::<u32>()
     }
 }
 
@@ -90,20 +69,14 @@ impl Scratch {
             logits: Buffer::zeros(device, room.logit_rows * config.vocabulary)?,
             queries: Buffer::zeros(device, query_elements)?,
             attended: Buffer::zeros(device, query_elements)?,
-            narrow_queries: Buffer::zeros(device, query_elements)?,
-            narrow_attended: Buffer::zeros(device, query_elements)?,
             gated: Buffer::zeros(device, room.rows * config.feed_forward)?,
             workspace: Workspace::new(device, room.workspace_bytes)?,
         })
     }
 
     pub fn bytes(&self) -> usize {
-        fn total<T: Element>(buffers: &[&Buffer<T>]) -> usize {
-            buffers.iter().map(|buffer| buffer.len() * size_of::<T>()).sum()
-        }
-        total(&[&self.hidden, &self.last_hidden, &self.logits, &self.queries, &self.attended, &self.gated])
-            + total(&[&self.narrow_queries, &self.narrow_attended])
-            + self.room.workspace_bytes
+        let buffers = [&self.hidden, &self.last_hidden, &self.logits, &self.queries, &self.attended, &self.gated];
+        buffers.map(Buffer::len).iter().sum::<usize>() * size_of::<f32>() + self.room.workspace_bytes
     }
 }
 
@@ -114,59 +87,34 @@ pub(super) fn forward(
     plans: &Plans,
     inputs: &mut Inputs,
     scratch: &mut Scratch,
-    cache: &mut Cache,
+    cache: &mut KvCache,
 ) -> Result<()> {
     let (config, pass) = (&model.config, plans.pass);
-    let Scratch { logits, queries, attended, narrow_queries, narrow_attended, gated, workspace, .. } = scratch;
+    let Scratch { logits, queries, attended, gated, workspace, .. } = scratch;
     let hidden = if pass.job == Job::Finish { &mut scratch.last_hidden } else { &mut scratch.hidden };
     let rows = |width: usize| 0..pass.rows * width;
     let (hidden_rows, query_rows) = (|| rows(config.hidden), || rows(config.heads.widths()[0]));
-    let positions = inputs.positions.slice(rows(1))?;
-    let page_table = inputs.page_table.slice(0..pass.table_rows() * pass.table_width)?;
 
     if let Some(embed) = &plans.embed {
         embed.run(stream, &model.embedding, inputs.ids.slice(rows(1))?, hidden.slice_mut(hidden_rows())?)?;
     }
 
-    for (index, (layer, pools)) in model.layers.iter().zip(&mut cache.pools).skip(plans.first_layer).enumerate() {
+    for (index, (number, layer)) in model.layers.iter().enumerate().skip(plans.first_layer).enumerate() {
         // Norm, Q, K and V, bias, RoPE, and the cache write.
         let input = Input::Normed { input: hidden.slice(hidden_rows())?, norm: layer.attention_norm.view() };
-        let views = QkvViews {
-            bias: layer.qkv_bias.as_ref().map(Buffer::view),
-            frequencies: Some(&model.frequencies),
-            positions: Some(positions),
-            queries: queries.slice_mut(query_rows())?,
-            kv: KvOutput::Cache {
-                keys: pools.keys.view_mut().cast(),
-                values: pools.values.view_mut().cast(),
-                page_table,
-            },
-        };
-        plans.qkv[index].run(stream, &layer.qkv, input, views, workspace)?;
-        if pass.job == Job::Fill && index + 1 == config.layers {
+        let (bias, output) = (layer.qkv_bias.as_ref().map(Buffer::view), queries.slice_mut(query_rows())?);
+        cache.write(stream, &plans.attention, number, |kv, positions| {
+            let (frequencies, positions) = (Some(&model.frequencies), Some(positions));
+            let views = QkvViews { bias, frequencies, positions, queries: output, kv };
+            plans.qkv[index].run(stream, &layer.qkv, input, views, workspace)
+        })?;
+        if pass.job == Job::Fill && number + 1 == config.layers {
             break;
         }
 
         // Attention over each token's own sequence, up to its position.
-        let (keys, values) = (pools.keys.view(), pools.values.view());
-        let (input, output) = (queries.slice(query_rows())?, attended.slice_mut(query_rows())?);
-        match &plans.attention {
-            AttentionPlans::Decode(attend) => {
-                let exact = Pools { keys: keys.cast(), values: values.cast(), page_table };
-                attend.run(stream, input, PagedKv { exact, coded: None, positions, sinks: None }, output, workspace)?;
-            }
-            AttentionPlans::Flash { narrow, attend, widen } => {
-                narrow.run(stream, input, narrow_queries.slice_mut(query_rows())?)?;
-                let views = AttentionViews {
-                    query_offsets: Some(inputs.query_offsets.view()),
-                    key_lengths: Some(inputs.key_length.view()),
-                    page_table: Some(page_table),
-                    ..AttentionViews::new([narrow_queries.view(), keys, values], narrow_attended.view_mut())
-                };
-                attend.run(stream, views, workspace)?;
-                widen.run(stream, narrow_attended.slice(query_rows())?, output)?;
-            }
-        }
+        let (queries, output) = (queries.slice(query_rows())?, attended.slice_mut(query_rows())?);
+        cache.attend(stream, &plans.attention, number, AttendViews { queries, sinks: None, output }, workspace)?;
 
         // The output projection, added to the residual stream.
         let (input, output) = (attended.slice(query_rows())?.into(), hidden.slice_mut(hidden_rows())?);
@@ -189,7 +137,7 @@ pub(super) fn forward(
     // The draw leaves the next step's ids and positions on the device.
     if let Some(sample) = &plans.sample {
         let (logits, seeds) = (logits.slice(rows(config.vocabulary))?, inputs.seeds.slice(rows(1))?);
-        let (positions, ids) = (inputs.positions.slice_mut(rows(1))?, inputs.ids.slice_mut(rows(1))?);
+        let (positions, ids) = (cache.positions_mut(pass.step())?, inputs.ids.slice_mut(rows(1))?);
         sample.run(stream, logits, seeds, positions, ids, workspace)?;
     }
     Ok(())

@@ -1,6 +1,5 @@
 //! A model on a device, and the sequences that run through it.
 
-mod cache;
 mod forward;
 mod generate;
 mod model;
@@ -11,8 +10,9 @@ mod runner;
 mod session;
 mod step;
 
+pub use flashweld::SequenceId;
 pub use generate::Stop;
 pub use model::Model;
 pub use options::{MAX_CHUNK_TOKENS, MAX_CONTEXT, MAX_SEQUENCES, Options};
-pub use session::{MemoryUse, SequenceId, Session};
+pub use session::{MemoryUse, Session};
 pub use step::Draw;

@@ -1,6 +1,6 @@
 //! A model's weights on a device.
 
-use flashweld::{Buffer, Device, QkvWeights, RopeFrequencies, WeightType, Weights};
+use flashweld::{Buffer, Device, MatrixShape, QkvWeights, RopeFrequencies, WeightType, Weights};
 
 use crate::{
     Checkpoint, Config, Progress, Quantization, Result,
@@ -29,6 +29,15 @@ pub(super) struct Layer {
     pub gate: Weights,
     pub up: Weights,
     pub down: Weights,
+}
+
+impl Layer {
+    /// Q, K, V, the attention's output, gate, up and down.
+    pub fn shapes(&self) -> [MatrixShape; 7] {
+        let [query, key, value] = self.qkv.shapes();
+        let [output, gate, up, down] = [&self.attention_output, &self.gate, &self.up, &self.down].map(Weights::shape);
+        [query, key, value, output, gate, up, down]
+    }
 }
 
 impl Model {
@@ -82,11 +91,12 @@ impl Model {
 
     /// The bytes of matrices that a decode step reads.
     pub fn step_bytes(&self) -> usize {
-        let shapes = |layer: &Layer| {
-            let others = [&layer.attention_output, &layer.gate, &layer.up, &layer.down].map(Weights::shape);
-            layer.qkv.shapes().into_iter().chain(others)
-        };
-        self.layers.iter().flat_map(shapes).chain([self.output().shape()]).map(|shape| shape.packed_bytes()).sum()
+        self.layers
+            .iter()
+            .flat_map(Layer::shapes)
+            .chain([self.output().shape()])
+            .map(|shape| shape.packed_bytes())
+            .sum()
     }
 
     /// The device memory of the matrices, norms and biases.

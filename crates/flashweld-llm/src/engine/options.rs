@@ -1,6 +1,6 @@
 //! What a session is planned for, and its limits.
 
-use flashweld::{Sampling, Switch};
+use flashweld::{KvFormat, Sampling, Switch};
 
 use crate::{Config, Error, Result, error::ensure};
 
@@ -20,6 +20,10 @@ pub struct Options {
     pub context: Option<usize>,
     /// The most tokens of a prompt that one pass takes, which bounds the scratch memory. `None` suits the device.
     pub chunk_tokens: Option<usize>,
+    /// How keys and values are cached.
+    pub kv: KvFormat,
+    /// Whether decode attention is the plain chain of separate launches, to compare the fused kernel with.
+    pub unfused_attention: bool,
     /// How tokens are drawn.
     pub sampling: Sampling,
     /// Whether chunks are padded to a few sizes, and steps to `sequences` rows. `Auto` pads on a GPU, where a new size
@@ -35,6 +39,8 @@ impl Default for Options {
             sequences: 1,
             context: None,
             chunk_tokens: None,
+            kv: KvFormat::F16,
+            unfused_attention: false,
             sampling: Sampling::GREEDY,
             padding: Switch::Auto,
             run_ahead: Switch::Auto,
@@ -53,10 +59,11 @@ impl Options {
         ] {
             ensure!((1..=limit).contains(&count), Error::Request(format!("{what} must be 1 to {limit}, not {count}")));
         }
-        if let Some(window) = config.window.filter(|&window| window < context) {
-            let reason = format!("sliding-window attention is not supported, so the context can be at most {window}");
-            return Err(Error::Request(reason));
+        if let Some(window) = config.unplaced_window().filter(|&window| window < context) {
+            let reason = "the model's file does not say which layers have its sliding window";
+            return Err(Error::Request(format!("{reason}, so the context can be at most {window}")));
         }
+        self.kv.validate("KV cache", config.heads)?;
         self.sampling.validate()?;
         Ok(context)
     }

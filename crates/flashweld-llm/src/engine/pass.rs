@@ -1,6 +1,6 @@
 //! The shapes of forward passes. A shape depends on the sequences in its pass alone, so no other changes their bits.
 
-use flashweld::{DeviceKind, PAGE_TOKENS};
+use flashweld::{CacheStep, DeviceKind, PAGE_TOKENS};
 
 use super::{Model, Options, options::is_on};
 
@@ -13,8 +13,6 @@ const ACTIVATION_BYTES: usize = 384 << 20;
 const LOGIT_BYTES: usize = 256 << 20;
 /// Padded chunks are powers of two from the first of these to the second, and then multiples of the second.
 const PADDED_TOKENS: [usize; 2] = [8, 128];
-/// Chunks up to this size take decode attention, which has fewer kernels to compile and to launch.
-pub(super) const DECODED_CHUNK_TOKENS: usize = 16;
 const MIN_TABLE_WIDTH: usize = 8;
 
 /// What a pass is for.
@@ -37,16 +35,15 @@ pub(super) struct Pass {
     pub rows: usize,
     /// The entries in a row of the page table.
     pub table_width: usize,
+    /// [`Options::unfused_attention`].
+    pub unfused: bool,
 }
 
 impl Pass {
-    /// Whether it takes flash attention, for which the tokens share one row of the page table.
-    pub fn is_flash(&self) -> bool {
-        matches!(self.job, Job::Fill | Job::Score) && self.rows > DECODED_CHUNK_TOKENS
-    }
-
-    pub fn table_rows(&self) -> usize {
-        if self.is_flash() { 1 } else { self.rows }
+    /// What it is to the cache.
+    pub fn step(&self) -> CacheStep {
+        let (sequences, tokens) = if self.job == Job::Step { (self.rows, 1) } else { (1, self.rows) };
+        CacheStep { unfused: self.unfused, ..CacheStep::new(sequences, tokens, self.table_width * PAGE_TOKENS) }
     }
 
     pub fn has_logits(&self) -> bool {
@@ -66,6 +63,7 @@ pub(super) struct Sizes {
     pub chunk_tokens: usize,
     scored_tokens: usize,
     padded: bool,
+    unfused: bool,
 }
 
 impl Sizes {
@@ -82,11 +80,12 @@ impl Sizes {
             chunk_tokens,
             scored_tokens,
             padded: is_on(options.padding, is_gpu),
+            unfused: options.unfused_attention,
         }
     }
 
-    /// Cuts tokens that follow `cached` others into chunks, and gives each with its first position and its pass.
-    pub fn chunks(self, job: Job, cached: usize, tokens: &[u32]) -> impl Iterator<Item = (&[u32], usize, Pass)> {
+    /// Cuts tokens that follow `cached` others into chunks, and gives each with its pass.
+    pub fn chunks(self, job: Job, cached: usize, tokens: &[u32]) -> impl Iterator<Item = (&[u32], Pass)> {
         let most = if job == Job::Score { self.scored_tokens } else { self.chunk_tokens };
         tokens.chunks(most).zip((cached..).step_by(most)).map(move |(chunk, first)| {
             let rows = match chunk.len() {
@@ -94,7 +93,7 @@ impl Sizes {
                 len if len <= PADDED_TOKENS[1] => len.next_power_of_two().max(PADDED_TOKENS[0]),
                 len => len.next_multiple_of(PADDED_TOKENS[1]),
             };
-            (chunk, first, self.pass(job, rows.min(most), first + chunk.len()))
+            (chunk, self.pass(job, rows.min(most), first + chunk.len()))
         })
     }
 
@@ -111,6 +110,6 @@ impl Sizes {
     /// Flash attention divides its work by the table's width, so that is at most twice what is needed.
     fn pass(self, job: Job, rows: usize, longest: usize) -> Pass {
         let pages = longest.div_ceil(PAGE_TOKENS).next_power_of_two().max(MIN_TABLE_WIDTH);
-        Pass { job, rows, table_width: pages.min(self.context.div_ceil(PAGE_TOKENS)) }
+        Pass { job, rows, table_width: pages.min(self.context.div_ceil(PAGE_TOKENS)), unfused: self.unfused }
     }
 }

@@ -5,12 +5,11 @@ use std::{
     iter::repeat,
 };
 
-use flashweld::{Buffer, Graph, NO_POSITION, Readback, Sampling, Stream};
+use flashweld::{Buffer, CacheConfig, Graph, KvCache, PAGE_TOKENS, Readback, Sampling, SequenceId, Stream};
 use rayon::prelude::*;
 
 use super::{
-    Model,
-    cache::Cache,
+    Model, Options,
     forward::{Inputs, Room, Scratch, forward},
     pass::{Pass, Sizes},
     plans::Plans,
@@ -19,13 +18,17 @@ use crate::Result;
 
 /// Without padding every length is a pass of its own, so graphs are dropped when there are more than this.
 const MAX_GRAPHS: usize = 128;
+/// The pages for each sequence up to which the cache doubles.
+const DOUBLING_PAGES: usize = 16;
 
 pub(super) struct Runner<'a> {
     pub model: &'a Model,
     pub stream: Stream,
     /// They hold the addresses of the cache and the scratch, and go when either moves.
     graphs: HashMap<Pass, Graph>,
-    cache: Cache,
+    /// The cache's generation when they were captured.
+    generation: u64,
+    pub cache: KvCache,
     inputs: Inputs,
     scratch: Scratch,
     sampling: Sampling,
@@ -34,51 +37,71 @@ pub(super) struct Runner<'a> {
 }
 
 impl<'a> Runner<'a> {
-    pub fn new(model: &'a Model, sizes: Sizes, sampling: Sampling) -> Result<Self> {
+    pub fn new(model: &'a Model, sizes: Sizes, options: &Options) -> Result<Self> {
+        let (config, Sizes { sequences, context, chunk_tokens, .. }) = (&model.config, sizes);
+        let windows = (0..config.layers).map(|layer| config.window_of(layer).filter(|&keys| keys < context)).collect();
+        let (heads, format) = (config.heads, options.kv);
+        let cache = CacheConfig { heads, format, windows, sequences, context, chunk_tokens, pages: sequences };
         Ok(Self {
             model,
             stream: model.device.stream()?,
             graphs: HashMap::new(),
-            cache: Cache::new(model, sizes.sequences, sizes.context)?,
+            generation: 0,
+            cache: KvCache::new(&model.device, cache)?,
             inputs: Inputs::new(&model.device, sizes)?,
             scratch: Scratch::new(model, Room::default())?,
-            sampling,
+            sampling: options.sampling,
             staged: Vec::new(),
         })
     }
 
-    /// Adds to a sequence's pages until they hold `tokens`.
-    pub fn extend(&mut self, pages: &mut Vec<u32>, tokens: usize) -> Result<()> {
-        self.cache.extend(&self.stream, pages, tokens, || self.graphs.clear())
-    }
-
-    /// Frees the pages that a sequence does not need for its first `tokens`.
-    pub fn truncate(&mut self, pages: &mut Vec<u32>, tokens: usize) {
-        self.cache.truncate(pages, tokens);
-    }
-
     /// Makes the cache hold at least this many pages.
     pub fn reserve(&mut self, pages: usize) -> Result<()> {
-        self.cache.reserve(&self.stream, pages, || self.graphs.clear())
+        if pages > self.cache.config().pages {
+            // They would keep the old pools alive beside the new ones.
+            self.drop_graphs()?;
+            self.cache.reserve(&self.stream, pages)?;
+        }
+        Ok(())
+    }
+
+    /// The same, with pages to spare. A small cache doubles, so that it seldom moves. A large one must not ask for much
+    /// more than it will use.
+    pub fn grow(&mut self, needed: usize) -> Result<()> {
+        let CacheConfig { pages, sequences, context, .. } = *self.cache.config();
+        let extra = pages.min(sequences * DOUBLING_PAGES).max(pages / 8);
+        let next = (pages + extra).min(sequences * context.div_ceil(PAGE_TOKENS));
+        if needed > pages { self.reserve(needed.max(next)) } else { Ok(()) }
+    }
+
+    /// Begins a step of the cache, which grows if it is full.
+    pub fn begin(&mut self, mut begin: impl FnMut(&mut KvCache, &Stream) -> flashweld::Result<()>) -> Result<()> {
+        match begin(&mut self.cache, &self.stream) {
+            Err(flashweld::Error::CacheFull { needed, .. }) => {
+                self.grow(needed)?;
+                Ok(begin(&mut self.cache, &self.stream)?)
+            }
+            outcome => Ok(outcome?),
+        }
     }
 
     pub fn plan(&self, pass: Pass) -> Result<Plans> {
-        Plans::new(self.model, pass, self.cache.capacity, self.sampling)
+        Plans::new(self.model, pass, &self.cache, self.sampling)
     }
 
     /// Has a graph for each of these passes, which hand results to one another in the scratch. They compile together.
     pub fn capture(&mut self, passes: &[Pass]) -> Result<()> {
-        if passes.iter().all(|pass| self.graphs.contains_key(pass)) {
+        if self.generation == self.cache.generation() && passes.iter().all(|pass| self.graphs.contains_key(pass)) {
             return Ok(());
         }
-        let (model, pages, sampling) = (self.model, self.cache.capacity, self.sampling);
-        let plans = passes.par_iter().map(|&pass| Plans::new(model, pass, pages, sampling));
+        passes.iter().try_for_each(|pass| self.cache.prepare(&self.stream, pass.step()))?;
+        let (model, cache, sampling) = (self.model, &self.cache, self.sampling);
+        let plans = passes.par_iter().map(|&pass| Plans::new(model, pass, cache, sampling));
         let plans = plans.collect::<Result<Vec<_>>>()?;
 
         let room = plans.iter().fold(self.scratch.room, Room::with);
-        if room != self.scratch.room || self.graphs.len() > MAX_GRAPHS {
-            self.stream.synchronize()?;
-            self.graphs.clear();
+        if room != self.scratch.room || self.generation != cache.generation() || self.graphs.len() > MAX_GRAPHS {
+            self.drop_graphs()?;
         }
         if room != self.scratch.room {
             // The old buffers go before the new ones come.
@@ -104,14 +127,10 @@ impl<'a> Runner<'a> {
         Ok(self.stream.replay(&self.graphs[&pass])?)
     }
 
-    /// Enqueues a pass over consecutive tokens of one sequence, from position `first`.
-    pub fn launch_chunk(&mut self, pass: Pass, tokens: &[u32], first: usize, pages: &[u32]) -> Result<()> {
-        self.set_tokens(pass, tokens.iter().copied().zip(first..))?;
-        self.set_pages(pass, repeat(pages))?;
-        if pass.is_flash() {
-            self.stream.write(self.inputs.query_offsets.view_mut(), &[0, tokens.len() as u32])?;
-            self.stream.write(self.inputs.key_length.view_mut(), &[(first + tokens.len()) as u32])?;
-        }
+    /// Enqueues a pass over the next tokens of one sequence.
+    pub fn launch_chunk(&mut self, pass: Pass, sequence: SequenceId, tokens: &[u32]) -> Result<()> {
+        self.begin(|cache, stream| cache.begin(stream, pass.step(), &[(sequence, tokens.len())]))?;
+        self.set_ids(pass, tokens.iter().copied())?;
         self.launch(pass)
     }
 
@@ -121,23 +140,12 @@ impl<'a> Runner<'a> {
         Ok(self.stream.copy(hidden.slice(row * width..(row + 1) * width)?, last_hidden.view_mut())?)
     }
 
-    /// Uploads each row's id and position. The rows that are left over see no key, and are not cached.
-    pub fn set_tokens(&mut self, pass: Pass, tokens: impl Iterator<Item = (u32, usize)> + Clone) -> Result<()> {
-        let Self { stream, staged, inputs, .. } = self;
-        upload(stream, staged, &mut inputs.ids, padded(tokens.clone().map(|(id, _)| id), 0, pass.rows))?;
-        let positions = tokens.map(|(_, position)| position as u32);
-        upload(stream, staged, &mut inputs.positions, padded(positions, NO_POSITION, pass.rows))
+    pub fn set_ids(&mut self, pass: Pass, ids: impl Iterator<Item = u32>) -> Result<()> {
+        upload(&self.stream, &mut self.staged, &mut self.inputs.ids, ids, pass.rows)
     }
 
     pub fn set_seeds(&mut self, pass: Pass, seeds: impl Iterator<Item = u32>) -> Result<()> {
-        upload(&self.stream, &mut self.staged, &mut self.inputs.seeds, padded(seeds, 0, pass.rows))
-    }
-
-    /// Uploads the page table, from the pages of each of its rows.
-    pub fn set_pages<'p>(&mut self, pass: Pass, rows: impl Iterator<Item = &'p [u32]>) -> Result<()> {
-        let entries = rows.flat_map(|pages| padded(pages.iter().copied(), 0, pass.table_width));
-        let table = padded(entries, 0, pass.table_rows() * pass.table_width);
-        upload(&self.stream, &mut self.staged, &mut self.inputs.page_table, table)
+        upload(&self.stream, &mut self.staged, &mut self.inputs.seeds, seeds, pass.rows)
     }
 
     /// Asks for the ids that the last pass drew, as many as a step can have.
@@ -156,12 +164,15 @@ impl<'a> Runner<'a> {
         Ok(self.stream.read(self.scratch.logits.slice(start..start + logits.len())?, logits)?)
     }
 
-    pub fn cache_bytes(&self) -> usize {
-        self.cache.bytes()
+    pub fn scratch_bytes(&self) -> usize {
+        self.inputs.bytes() + self.scratch.bytes() + self.cache.memory().scratch
     }
 
-    pub fn scratch_bytes(&self) -> usize {
-        self.inputs.bytes() + self.scratch.bytes()
+    fn drop_graphs(&mut self) -> Result<()> {
+        self.stream.synchronize()?;
+        self.graphs.clear();
+        self.generation = self.cache.generation();
+        Ok(())
     }
 }
 
@@ -172,17 +183,15 @@ impl Drop for Runner<'_> {
     }
 }
 
-fn padded(words: impl Iterator<Item = u32>, filler: u32, len: usize) -> impl Iterator<Item = u32> {
-    words.chain(repeat(filler)).take(len)
-}
-
+/// Zeros fill the rows that are left over.
 fn upload(
     stream: &Stream,
     staged: &mut Vec<u32>,
     to: &mut Buffer<u32>,
     words: impl Iterator<Item = u32>,
+    rows: usize,
 ) -> Result<()> {
     staged.clear();
-    staged.extend(words);
+    staged.extend(words.chain(repeat(0)).take(rows));
     Ok(stream.write(to.slice_mut(0..staged.len())?, staged)?)
 }

@@ -1,12 +1,8 @@
 //! Sequences that join, are fed and scored, and leave, over one cache.
 
-use std::{
-    fmt,
-    iter::once,
-    sync::atomic::{AtomicU64, Ordering},
-};
+use std::iter::once;
 
-use flashweld::PAGE_TOKENS;
+use flashweld::{PAGE_TOKENS, SequenceId};
 
 use super::{
     Model, Options,
@@ -19,10 +15,6 @@ use crate::{Error, Result, error::ensure};
 /// The rows of logits that come to the host at once.
 const READ_ROWS: usize = 16;
 
-/// Names a sequence. No two sequences get the same, even in different sessions.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SequenceId(u64);
-
 /// The bytes that a session's buffers take on its device now.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct MemoryUse {
@@ -30,7 +22,8 @@ pub struct MemoryUse {
     pub weights: usize,
     /// The keys and values, with the pages that are free.
     pub cache: usize,
-    /// Activations, logits, page tables and the workspace.
+    /// Activations, logits, page tables and the workspace. With a coded cache, also the 16-bit keys and values of one
+    /// layer, which prompt chunks attend to.
     pub scratch: usize,
 }
 
@@ -49,7 +42,6 @@ pub(super) struct Sequence {
     pub seed: u32,
     /// The tokens that are cached, or will be once the stream catches up. A step counts once it has been read.
     pub len: usize,
-    pub pages: Vec<u32>,
     /// The token that its next step takes. Without one it is paused.
     pub next: Option<u32>,
     /// Its row in the steps that were last enqueued, if those still apply to it.
@@ -60,7 +52,7 @@ impl<'a> Session<'a> {
     /// Starts with no sequence. Kernels are planned when they are first needed, or by [`Session::prepare`].
     pub fn new(model: &'a Model, options: &Options) -> Result<Self> {
         let sizes = Sizes::new(model, options, options.validate(&model.config)?);
-        let (runner, steps) = (Runner::new(model, sizes, options.sampling)?, Steps::new(&model.device, options)?);
+        let (runner, steps) = (Runner::new(model, sizes, options)?, Steps::new(&model.device, options)?);
         Ok(Self { runner, sizes, sequences: Vec::new(), steps })
     }
 
@@ -75,14 +67,13 @@ impl<'a> Session<'a> {
 
     /// Adds an empty, paused sequence. Its noise depends on `seed`, on the sampling's seed, and on the position.
     pub fn open(&mut self, seed: u32) -> Result<SequenceId> {
-        static OPENED: AtomicU64 = AtomicU64::new(0);
         let most = self.sizes.sequences;
         ensure!(
             self.sequences.len() < most,
             Error::Request(format!("the session already holds all the sequences that it was planned for: {most}"))
         );
-        let id = SequenceId(OPENED.fetch_add(1, Ordering::Relaxed));
-        self.sequences.push(Sequence { id, seed, len: 0, pages: Vec::new(), next: None, row: None });
+        let id = self.runner.cache.open()?;
+        self.sequences.push(Sequence { id, seed, len: 0, next: None, row: None });
         Ok(id)
     }
 
@@ -90,7 +81,7 @@ impl<'a> Session<'a> {
     pub fn remove(&mut self, sequence: SequenceId) -> Result<()> {
         self.truncate(sequence, 0)?;
         self.sequences.retain(|each| each.id != sequence);
-        Ok(())
+        Ok(self.runner.cache.free(sequence)?)
     }
 
     /// Appends tokens to a sequence, and draws the next one, from which its steps go on. A token that was drawn before
@@ -103,9 +94,8 @@ impl<'a> Session<'a> {
 
         let (runner, sequence) = (&mut self.runner, &mut self.sequences[index]);
         runner.keep_row((tokens.len() - 1) % self.sizes.chunk_tokens)?;
-        runner.set_tokens(finish, once((tokens[tokens.len() - 1], sequence.len - 1)))?;
+        runner.begin(|cache, stream| cache.revisit(stream, finish.step(), &[sequence.id]))?;
         runner.set_seeds(finish, once(sequence.seed))?;
-        runner.set_pages(finish, once(&sequence.pages[..]))?;
         runner.launch(finish)?;
         Ok(*sequence.next.insert(drawn(runner.read_id()?)?))
     }
@@ -149,12 +139,12 @@ impl<'a> Session<'a> {
     }
 
     /// Forgets all but the first `len` tokens of a sequence, frees their pages, and pauses it.
+    /// [`flashweld::KvCache::truncate`] says what a rollback of more than 64 tokens does.
     pub fn truncate(&mut self, sequence: SequenceId, len: usize) -> Result<()> {
         let index = self.index(sequence)?;
-        self.pause(index);
-        let sequence = &mut self.sequences[index];
-        sequence.len = sequence.len.min(len);
-        self.runner.truncate(&mut sequence.pages, sequence.len);
+        let len = len.min(self.sequences[index].len);
+        self.runner.cache.truncate(sequence, len)?;
+        self.pause(index).len = len;
         Ok(())
     }
 
@@ -173,8 +163,7 @@ impl<'a> Session<'a> {
     /// Compiles, allocates and captures now what [`Session::add`] of this prompt, and the step after it, will need.
     pub fn prepare(&mut self, prompt: &[u32]) -> Result<()> {
         self.require_room(prompt.len())?;
-        let held: usize = self.sequences.iter().map(|sequence| sequence.pages.len()).sum();
-        self.runner.reserve(held + prompt.len().div_ceil(PAGE_TOKENS))?;
+        self.runner.reserve(self.held_pages() + prompt.len().div_ceil(PAGE_TOKENS))?;
         let (finish, step) = (self.sizes.finish(prompt.len()), self.sizes.step(1, prompt.len() + 1));
         self.capture(Job::Fill, 0, prompt, [finish, step])
     }
@@ -187,7 +176,7 @@ impl<'a> Session<'a> {
     /// The device memory in use. The cache and the scratch grow to what is needed, and do not shrink.
     pub fn memory(&self) -> MemoryUse {
         let Self { runner, .. } = self;
-        MemoryUse { weights: runner.model.bytes(), cache: runner.cache_bytes(), scratch: runner.scratch_bytes() }
+        MemoryUse { weights: runner.model.bytes(), cache: runner.cache.memory().pages, scratch: runner.scratch_bytes() }
     }
 
     /// The most tokens of a prompt that one pass takes.
@@ -205,20 +194,29 @@ impl<'a> Session<'a> {
         then: Option<Pass>,
         mut after_chunk: impl FnMut(&Runner<'a>, usize) -> Result<()>,
     ) -> Result<()> {
-        let cached = self.sequences[index].len;
-        self.runner.extend(&mut self.sequences[index].pages, cached + tokens.len())?;
+        let Sequence { id, len: cached, .. } = self.sequences[index];
+        // The cache grows once, before any pass is captured.
+        let added = (cached + tokens.len()).div_ceil(PAGE_TOKENS) - cached.div_ceil(PAGE_TOKENS);
+        self.runner.grow(self.held_pages() + added)?;
         self.capture(job, cached, tokens, then)?;
         self.pause(index);
-        for (chunk, first, pass) in self.sizes.chunks(job, cached, tokens) {
-            self.runner.launch_chunk(pass, chunk, first, &self.sequences[index].pages)?;
+        // A step that ran ahead, or a prompt that failed, left tokens that do not count.
+        self.runner.cache.truncate(id, cached)?;
+        for (chunk, pass) in self.sizes.chunks(job, cached, tokens) {
+            self.runner.launch_chunk(pass, id, chunk)?;
             after_chunk(&self.runner, chunk.len())?;
         }
         self.sequences[index].len += tokens.len();
         Ok(())
     }
 
+    /// The pages that the sequences fill, if no window frees any.
+    fn held_pages(&self) -> usize {
+        self.sequences.iter().map(|sequence| sequence.len.div_ceil(PAGE_TOKENS)).sum()
+    }
+
     fn capture(&mut self, job: Job, cached: usize, tokens: &[u32], then: impl IntoIterator<Item = Pass>) -> Result<()> {
-        let mut passes: Vec<Pass> = self.sizes.chunks(job, cached, tokens).map(|(.., pass)| pass).chain(then).collect();
+        let mut passes: Vec<Pass> = self.sizes.chunks(job, cached, tokens).map(|(_, pass)| pass).chain(then).collect();
         passes.dedup();
         self.runner.capture(&passes)
     }
@@ -249,12 +247,6 @@ impl<'a> Session<'a> {
     fn require_room(&self, needed: usize) -> Result<()> {
         ensure!(needed <= self.sizes.context, Error::ContextFull { needed, context: self.sizes.context });
         Ok(())
-    }
-}
-
-impl fmt::Display for SequenceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sequence {}", self.0)
     }
 }
 

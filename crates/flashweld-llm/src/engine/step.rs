@@ -5,12 +5,13 @@
 
 use std::mem;
 
-use flashweld::{Device, PAGE_TOKENS, Readback};
+use flashweld::{Device, Readback};
 
 use super::{
     Options, SequenceId, Session,
     options::is_on,
     pass::Pass,
+    runner::Runner,
     session::{Sequence, drawn},
 };
 use crate::{Error, Result, error::ensure};
@@ -109,13 +110,11 @@ impl Session<'_> {
         ensure!(!tokens.is_empty(), Error::Request("a step needs at least one token".into()));
         for &index in &indices {
             self.pause(index);
-            let Sequence { pages, len, .. } = &mut self.sequences[index];
-            self.runner.extend(pages, *len + 1)?;
         }
         let rows = indices.iter().map(|&index| &self.sequences[index]);
         let pass = self.step_pass(rows.clone(), 0);
-        self.runner.set_tokens(pass, tokens.iter().zip(rows.clone()).map(|(&(_, id), each)| (id, each.len)))?;
-        self.runner.set_pages(pass, rows.map(|each| &each.pages[..]))?;
+        begin_step(&mut self.runner, pass, rows)?;
+        self.runner.set_ids(pass, tokens.iter().map(|&(_, id)| id))?;
         self.runner.launch(pass)?;
 
         let mut logits = vec![0.0; tokens.len() * self.runner.model.config.vocabulary];
@@ -136,17 +135,14 @@ impl Session<'_> {
 
     /// Enqueues a step of the sequences that have rows, after `unread` (0 or 1) that are enqueued already.
     fn launch_step(&mut self, unread: usize, is_steady: bool) -> Result<()> {
-        for each in self.sequences.iter_mut().filter(|each| each.row.is_some()) {
-            self.runner.extend(&mut each.pages, each.len + unread + 1)?;
-        }
         let rows = members(&self.sequences);
         let pass = self.step_pass(rows.clone(), unread);
-        if !is_steady {
-            self.runner.set_tokens(pass, rows.clone().filter_map(|each| Some((each.next?, each.len))))?;
-            self.runner.set_seeds(pass, rows.clone().map(|each| each.seed))?;
-        }
-        if !is_steady || rows.clone().any(|each| (each.len + unread).is_multiple_of(PAGE_TOKENS)) {
-            self.runner.set_pages(pass, rows.map(|each| &each.pages[..]))?;
+        if is_steady {
+            self.runner.begin(|cache, stream| cache.advance(stream, pass.step()))?;
+        } else {
+            begin_step(&mut self.runner, pass, rows.clone())?;
+            self.runner.set_ids(pass, rows.clone().filter_map(|each| each.next))?;
+            self.runner.set_seeds(pass, rows.map(|each| each.seed))?;
         }
         self.runner.launch(pass)?;
         self.runner.request_ids(&mut self.steps.drawn[unread])
@@ -155,6 +151,13 @@ impl Session<'_> {
     fn step_pass<'s>(&self, rows: impl Iterator<Item = &'s Sequence> + Clone, unread: usize) -> Pass {
         self.sizes.step(rows.clone().count(), rows.map(|each| each.len).fold(0, usize::max) + unread + 1)
     }
+}
+
+/// Gives each row its next position, in place of any token that ran ahead.
+fn begin_step<'s>(runner: &mut Runner<'_>, pass: Pass, rows: impl Iterator<Item = &'s Sequence>) -> Result<()> {
+    let appended = rows.map(|each| runner.cache.truncate(each.id, each.len).map(|()| (each.id, 1)));
+    let appended = appended.collect::<flashweld::Result<Vec<_>>>()?;
+    runner.begin(|cache, stream| cache.begin(stream, pass.step(), &appended))
 }
 
 /// The sequences that have rows, in the order of those.

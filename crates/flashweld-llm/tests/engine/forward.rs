@@ -127,10 +127,10 @@ fn perplexity_scores_the_second_half_of_each_whole_chunk() {
     }
     let expected = (surprises.iter().sum::<f64>() / 38.0).exp();
     let model = tiny.load(&cpu());
-    let actual = perplexity(&model, &tokens, 40, Some(vocabulary::BOS), |_| {}).unwrap();
+    let actual = perplexity(&model, &tokens, 40, Some(vocabulary::BOS), None, |_| {}).unwrap();
     assert_eq!(actual.tokens, 38);
     assert!((actual.value / expected - 1.0).abs() < FLOAT_TOLERANCE, "{} against {expected}", actual.value);
-    assert_refused(perplexity(&model, &tokens, 101, None, |_| {}), "has 100 tokens");
+    assert_refused(perplexity(&model, &tokens, 101, None, None, |_| {}), "has 100 tokens");
 }
 
 #[test]

@@ -104,7 +104,7 @@ fn config_json_that_cannot_be_honoured_is_named() {
 }
 
 #[test]
-fn a_sliding_window_bounds_the_context() {
+fn a_sliding_window_whose_layers_are_not_known_bounds_the_context() {
     let (folder, tiny) = (tempdir().unwrap(), Tiny::floats(QWEN2));
     let config = |used: bool| {
         let changes = json!({ "use_sliding_window": used, "sliding_window": 100 });
@@ -112,5 +112,5 @@ fn a_sliding_window_bounds_the_context() {
     };
     assert_eq!(Options::default().validate(&config(false)).unwrap(), CONTEXT as usize);
     assert_eq!(Options::default().validate(&config(true)).unwrap(), 100);
-    assert_refused(Options { context: Some(101), ..Options::default() }.validate(&config(true)), "sliding-window");
+    assert_refused(Options { context: Some(101), ..Options::default() }.validate(&config(true)), "sliding window");
 }
