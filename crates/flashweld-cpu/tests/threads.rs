@@ -90,7 +90,7 @@ fn attention(device: &dyn Backend, tokens: &[u32]) -> Call {
 #[test]
 fn bits_depend_on_neither_threads_nor_other_tokens() {
     for instructions in InstructionSet::available() {
-        for (op, count) in [(gate_up as fn(&dyn Backend, &[u32]) -> Call, 140), (attention, 7)] {
+        for (op, count) in [(gate_up as fn(&dyn Backend, &[u32]) -> Call, 200), (attention, 7)] {
             let tokens = Vec::from_iter(0..count);
             let alone = device(instructions, 1);
             let expected: Vec<f32> = tokens.iter().flat_map(|&token| run(&*alone, &[op(&*alone, &[token])])).collect();
@@ -104,7 +104,7 @@ fn bits_depend_on_neither_threads_nor_other_tokens() {
 
 #[test]
 fn every_type_gives_the_bits_of_one_token_to_many() {
-    let tokens = Vec::from_iter(0..8);
+    let tokens = Vec::from_iter(0..11);
     for instructions in InstructionSet::available() {
         let device = device(instructions, 2);
         for weight_type in WeightType::ALL {

@@ -19,8 +19,8 @@ pub(super) struct Block {
     /// The codes of each half, four to a word.
     pub quads: [[i32; 4]; 2],
     pub scale: f32,
-    /// `scale * Σ code`, which a weight's minimum multiplies.
-    pub sum: f32,
+    /// `scale * Σ code` of the block and of its second half, which a weight's minimum multiplies.
+    pub sums: [f32; 2],
     /// `-Σ code` of the block and of each half, which a weight's zero point multiplies.
     pub negated_total: i32,
     pub negated_halves: [i32; 2],
@@ -30,7 +30,8 @@ impl Block {
     #[inline(always)]
     fn new(codes: [i8; GROUP_CODES], [scale, sum]: [f32; 2], negated_halves: [i32; 2]) -> Self {
         let negated_total = negated_halves[0].wrapping_add(negated_halves[1]);
-        Self { quads: bytemuck::cast(codes), scale, sum, negated_total, negated_halves }
+        let sums = [sum, -scale * negated_halves[1] as f32];
+        Self { quads: bytemuck::cast(codes), scale, sums, negated_total, negated_halves }
     }
 
     /// A block from what the quantize op wrote.
@@ -129,7 +130,7 @@ impl<S: Simd> Routine for Quantize<S> {
                         let (codes, scales) =
                             unsafe { (codes.part_mut(first, blocks), scales.part_mut(first, blocks)) };
                         quantize(simd, &input[first * GROUP_CODES..][..width], |index, block| {
-                            (codes[index], scales[index]) = (block.quads, [block.scale, block.sum]);
+                            (codes[index], scales[index]) = (block.quads, [block.scale, block.sums[0]]);
                         });
                     }
                 },

@@ -40,9 +40,11 @@ pub(super) struct Chunk<'a, S, const TYPE: usize> {
     tile: PhantomData<&'a [u8]>,
 }
 
-/// What turns the codes of each half of a group into weights: `factor * (code - middle) + minimum`.
+/// What turns the codes of a group into weights: `factor * (code - middle) + minimum`.
 pub(super) struct GroupScales<S: Simd> {
+    /// That of each half.
     pub factors: [S::Floats; 2],
+    /// That of the whole group, and what its second half has beyond that.
     pub minimums: [S::Floats; 2],
 }
 
@@ -63,6 +65,8 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
     /// Whether the halves of a group have different factors. Q2_K's small scales go into its unpacked codes instead,
     /// once for all tokens.
     pub const HALF_FACTORS: bool = matches!(Self::SCALES, Scales::TwoLevelHalves);
+    /// How many of [`GroupScales::minimums`] count.
+    pub const MINIMUMS: usize = Self::SCALES.has_minimum() as usize * (1 + Self::SCALES.has_halves() as usize);
     const BYTES: usize = Self::LAYOUT.chunk_bytes(CHUNK_GROUPS);
 
     /// The chunk that starts at group `first` of a tile of `groups`.
@@ -207,7 +211,7 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
                 }
             };
         }
-        GroupScales { factors, minimums }
+        GroupScales { factors, minimums: [minimums[0], simd.sub(minimums[1], minimums[0])] }
     }
 
     /// `factor` times the unsigned field of `bits` at `shift`.

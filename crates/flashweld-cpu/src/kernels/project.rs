@@ -2,7 +2,7 @@
 //!
 //! The first step norms and quantizes each token into the workspace. In the second an item is a tile, or gate's and
 //! up's tiles of the same rows, and a thread takes a run of items one matrix after the other: memory delivers one long
-//! stream faster than two that take turns. With more than four tokens, an item is a strip of tiles and a span of tokens.
+//! stream faster than two that take turns. With more than a few tokens, an item is a strip of tiles and a span of tokens.
 
 use std::ops::Range;
 
@@ -77,7 +77,7 @@ impl<S: Simd> Project<S> {
             simd,
             tokens,
             batch,
-            strip_threads: if batch > TILE_TOKENS { threads.min(strip_items) } else { 0 },
+            strip_threads: if batch > tile::most_tokens::<S>() { threads.min(strip_items) } else { 0 },
             input,
             columns,
             float_stride,
@@ -227,7 +227,7 @@ impl<S: Simd> Routine for Project<S> {
     fn description(&self) -> String {
         let activations = if self.block_stride == 0 { "float" } else { "Q8_1" };
         match self.batch {
-            batch @ ..=TILE_TOKENS => {
+            batch if batch <= tile::most_tokens::<S>() => {
                 format!("tiles of {TILE_ROWS} rows × {batch} tokens, on {activations} activations")
             }
             batch => {
@@ -286,7 +286,7 @@ impl<S: Simd> Routine for Project<S> {
             };
             let input = Activations { floats, blocks, float_stride, block_stride, retention: pool.retention };
             let batch = Batch { first, count, input, weights, outputs };
-            if count <= TILE_TOKENS {
+            if count <= tile::most_tokens::<S>() {
                 self.multiply_tiles(batch, pool)
             } else {
                 self.multiply_strips(batch, views.scratch(), pool)

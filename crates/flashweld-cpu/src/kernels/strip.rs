@@ -25,7 +25,7 @@ pub(super) const STRIP_TILES: usize = 4;
 pub(super) const STRIP_ROWS: usize = STRIP_TILES * TILE_ROWS;
 /// The tokens whose sums are in registers together.
 pub(super) const STRIP_TOKENS: usize = 3;
-/// The most tokens that share a panel. Unpacking it takes about as long as two of them.
+/// The most tokens that share a panel. Unpacking it takes about as long as three of them.
 pub(super) const SPAN_TOKENS: usize = 192;
 
 /// A value for each row of a strip.
@@ -127,7 +127,7 @@ fn unpack<S: Simd, const TYPE: usize>(simd: S, tiles: &[u8], step: &mut Step<'_>
     simd.vectorize(
         #[inline(always)]
         || {
-            let (layout, scales) = (Chunk::<S, TYPE>::LAYOUT, Chunk::<S, TYPE>::SCALES);
+            let layout = Chunk::<S, TYPE>::LAYOUT;
             let mut ahead = step.ahead;
             for (tile, bytes) in (0..STRIP_TILES).zip(tiles.chunks(step.tile_bytes)) {
                 let chunk = Chunk::<S, TYPE>::new(simd, bytes, step.first, step.groups);
@@ -147,11 +147,11 @@ fn unpack<S: Simd, const TYPE: usize>(simd: S, tiles: &[u8], step: &mut Step<'_>
                     }
                     *weights = cast([chunk.codes(group, 0), chunk.codes(group, 1)]);
                     let GroupScales { factors, minimums } = chunk.group_scales(chunk_scales, group);
-                    for half in 0..=usize::from(scales.has_halves()) {
+                    for half in 0..=usize::from(Chunk::<S, TYPE>::HALF_FACTORS) {
                         panel.factors[half][group][tile] = simd.lanes(factors[half]);
-                        if scales.has_minimum() {
-                            panel.minimums[half][group][tile] = simd.lanes(minimums[half]);
-                        }
+                    }
+                    for part in 0..Chunk::<S, TYPE>::MINIMUMS {
+                        panel.minimums[part][group][tile] = simd.lanes(minimums[part]);
                     }
                 }
             }
@@ -271,9 +271,9 @@ impl<S: Simd, const TYPE: usize, const TILES: usize, const TOKENS: usize> Patch<
         for tile in 0..TILES {
             let mut scales = GroupScales { factors: [simd.splat(0.0); 2], minimums: [simd.splat(0.0); 2] };
             for half in 0..2 {
-                let stored = half * usize::from(Chunk::<S, TYPE>::SCALES.has_halves());
+                let stored = half * usize::from(Chunk::<S, TYPE>::HALF_FACTORS);
                 scales.factors[half] = simd.load(&panel.factors[stored][group][self.first_tile + tile]);
-                scales.minimums[half] = simd.load(&panel.minimums[stored][group][self.first_tile + tile]);
+                scales.minimums[half] = simd.load(&panel.minimums[half][group][self.first_tile + tile]);
             }
             for token in 0..TOKENS {
                 let (dots, sums) = ([dots[0][token][tile], dots[1][token][tile]], &mut sums[token][tile]);
@@ -289,21 +289,13 @@ impl<S: Simd, const TYPE: usize, const TILES: usize, const TOKENS: usize> Patch<
         group: usize,
         half: usize,
         blocks: &[&[Block]; TOKENS],
-        mut dots: [[S::Ints; TILES]; TOKENS],
+        dots: [[S::Ints; TILES]; TOKENS],
     ) -> [[S::Ints; TILES]; TOKENS] {
         let weights = &self.panel.weights[group][self.first_tile..][..TILES];
-        let (mut codes, mut quads) = ([&weights[0][half]; TILES], [&[0; 4]; TOKENS]);
+        let mut codes = [&weights[0][half]; TILES];
         for tile in 0..TILES {
             codes[tile] = &weights[tile][half];
         }
-        for token in 0..TOKENS {
-            let block = &blocks[token][group];
-            quads[token] = &block.quads[half];
-            for tile in 0..TILES {
-                dots[token][tile] = Chunk::<S, TYPE>::start(self.simd, block, half, dots[token][tile]);
-            }
-        }
-        self.simd.dots(Chunk::<S, TYPE>::BITS, &mut dots, codes, quads);
-        dots
+        Chunk::<S, TYPE>::half_dots(self.simd, codes, blocks, [group, half], dots)
     }
 }

@@ -1,4 +1,4 @@
-//! One tile of 16 rows times one to four tokens.
+//! One tile of 16 rows times a few tokens.
 //!
 //! A lane is a row, so nothing is ever summed across lanes. Each group of weights is unpacked once into registers,
 //! and each token's activations are broadcast against it. A token's sums run in the same order in any company.
@@ -11,14 +11,18 @@ use flashweld_core::{
 use super::{
     activations::Block,
     chunk::{Chunk, GroupScales, with_type},
-    with_count,
 };
-use crate::simd::{Retention, Simd};
+use crate::simd::{Retention, Simd, Words};
 
-/// The most tokens that share one pass over a tile.
-pub(super) const TILE_TOKENS: usize = 4;
+/// The most tokens that share one pass over a tile, with any instruction set.
+pub(super) const TILE_TOKENS: usize = 8;
 /// How far ahead of its reads a thread fetches: about what memory delivers to one core within its latency.
 pub(super) const PREFETCH_BYTES: usize = 6912;
+
+/// The tokens whose sums fit in this set's registers.
+pub(super) const fn most_tokens<S: Simd>() -> usize {
+    if S::REGISTERS >= 4 * TILE_TOKENS { TILE_TOKENS } else { 3 }
+}
 
 /// A value for each row of a tile.
 pub(super) type Rows = [f32; TILE_ROWS];
@@ -66,9 +70,17 @@ pub(super) fn multiply<S: Simd>(
     input: &Activations<'_>,
     products: &mut [Rows],
 ) {
-    with_type!(matrix.weight_type, TYPE => {
-        with_count!(products.len(), multiply_as::<S, TYPE>(simd, matrix.columns, tile, input, products))
-    });
+    macro_rules! with_tokens {
+        ($type:ident; $($count:literal)*) => {
+            match products.len() {
+                $($count if const { $count <= most_tokens::<S>() } => {
+                    multiply_as::<S, $type, $count>(simd, matrix.columns, tile, input, products)
+                })*
+                count => unreachable!("{count} tokens do not fit in registers"),
+            }
+        };
+    }
+    with_type!(matrix.weight_type, TYPE => with_tokens!(TYPE; 1 2 3 4 5 6 7 8));
 }
 
 #[inline(never)]
@@ -147,34 +159,54 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
         let mut sums = [simd.splat(0.0); TOKENS];
         for group in 0..self.groups {
             self.fetch_ahead(group, PREFETCH_BYTES, input.retention);
-            let mut dots = [[simd.splat_int(0); 2]; TOKENS];
-            for half in 0..2 {
-                let codes = self.codes(group, half);
-                for token in 0..TOKENS {
-                    let block = &blocks[token][group];
-                    let start = Self::start(simd, block, half, dots[token][0]);
-                    dots[token][half] = simd.dot(Self::BITS, start, &codes, &block.quads[half]);
-                }
-            }
+            // Few tokens would wait for one chain of products, so each half has its own.
+            let (zeros, apart) = ([[simd.splat_int(0)]; TOKENS], TOKENS <= 4 && !Self::HALF_FACTORS);
+            let first = self.dots(group, 0, &blocks, zeros);
+            let last = self.dots(group, 1, &blocks, if apart { zeros } else { first });
             let scales = self.group_scales(chunk_scales, group);
             for token in 0..TOKENS {
-                sums[token] = Self::add_scaled(simd, &blocks[token][group], dots[token], &scales, sums[token]);
+                let ([first], [last]) = (first[token], last[token]);
+                let dots = [first, if apart { simd.add_ints(first, last) } else { last }];
+                sums[token] = Self::add_scaled(simd, &blocks[token][group], dots, &scales, sums[token]);
             }
         }
         sums
     }
 
-    /// What the dot products of a half are added to: those of the `first` half if it has the same scales, and else
-    /// what takes the middle of their range from the codes.
     #[inline(always)]
-    pub fn start(simd: S, block: &Block, half: usize, first: S::Ints) -> S::Ints {
-        let negated = match (Self::SCALES.has_minimum(), Self::HALF_FACTORS, half) {
-            (_, false, 1) => return first,
-            (true, ..) => 0,
-            (false, true, _) => block.negated_halves[half],
-            (false, false, _) => block.negated_total,
-        };
-        simd.shift_left(simd.splat_int(negated), Self::BITS - 1)
+    fn dots<const TOKENS: usize>(
+        &self,
+        group: usize,
+        half: usize,
+        blocks: &[&[Block]; TOKENS],
+        first: [[S::Ints; 1]; TOKENS],
+    ) -> [[S::Ints; 1]; TOKENS] {
+        Self::half_dots(self.simd, [&bytemuck::cast(self.codes(group, half))], blocks, [group, half], first)
+    }
+
+    /// The dot products of a half of a group, for the `codes` of some tiles and the `blocks` of some tokens. Where
+    /// both halves have one factor, those of the second are added to `dots`.
+    #[inline(always)]
+    pub fn half_dots<const TILES: usize, const TOKENS: usize>(
+        simd: S,
+        codes: [&[Words; 4]; TILES],
+        blocks: &[&[Block]; TOKENS],
+        [group, half]: [usize; 2],
+        mut dots: [[S::Ints; TILES]; TOKENS],
+    ) -> [[S::Ints; TILES]; TOKENS] {
+        let mut quads = [&[0; 4]; TOKENS];
+        for token in 0..TOKENS {
+            let block = &blocks[token][group];
+            quads[token] = &block.quads[half];
+            if half == 0 || Self::HALF_FACTORS {
+                // Starting from this takes the middle of their range from the codes.
+                let negated = if Self::HALF_FACTORS { block.negated_halves[half] } else { block.negated_total };
+                let negated = if Self::SCALES.has_minimum() { 0 } else { negated };
+                dots[token] = [simd.shift_left(simd.splat_int(negated), Self::BITS - 1); TILES];
+            }
+        }
+        simd.dots(Self::BITS, &mut dots, codes, quads);
+        dots
     }
 
     /// Adds to `sums` the products of a group and a block, from the dot products of their halves.
@@ -191,13 +223,8 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
         if Self::HALF_FACTORS {
             product = simd.mul_add(simd.to_floats(first), factors[0], product);
         }
-        if Self::SCALES.has_minimum() && Self::SCALES.has_halves() {
-            for half in 0..2 {
-                let negated = simd.to_floats(simd.splat_int(block.negated_halves[half]));
-                product = simd.mul_add(simd.sub(simd.splat(0.0), negated), minimums[half], product);
-            }
-        } else if Self::SCALES.has_minimum() {
-            sums = simd.mul_add(minimums[0], simd.splat(block.sum), sums);
+        for part in 0..Self::MINIMUMS {
+            sums = simd.mul_add(minimums[part], simd.splat(block.sums[part]), sums);
         }
         simd.mul_add(product, simd.splat(block.scale), sums)
     }

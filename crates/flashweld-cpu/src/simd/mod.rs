@@ -111,14 +111,6 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Narrows lanes that are within the range of `i8`.
     fn narrow(self, a: Self::Ints) -> [i8; LANES];
 
-    /// [`Simd::dots`] of one pair.
-    #[inline(always)]
-    fn dot(self, bits: usize, sums: Self::Ints, codes: &[Self::Ints; 4], quads: &[i32; 4]) -> Self::Ints {
-        let mut sums = [[sums]];
-        self.dots(bits, &mut sums, [&bytemuck::cast(*codes)], [quads]);
-        sums[0][0]
-    }
-
     #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Self::Floats {
         bytemuck::cast(*values)

@@ -33,7 +33,8 @@ fn dots_never_saturate<S: Simd>(simd: S) {
             let product =
                 |lane: usize, at: usize| i32::from(codes[at / 4 * 64 + lane * 4 + at % 4]) * i32::from(factors[at]);
             let expected: [i32; LANES] = from_fn(|lane| 7 + (0..16).map(|at| product(lane, at)).sum::<i32>());
-            let actual = simd.dot(bits, simd.splat_int(7), &cast(codes), &cast(factors));
+            let mut actual = [[simd.splat_int(7)]];
+            simd.dots(bits, &mut actual, [&cast(codes)], [&cast(factors)]);
             assert_eq!(cast::<_, [i32; LANES]>(actual), expected, "{bits} bits");
         }
     }
