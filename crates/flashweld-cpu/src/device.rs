@@ -94,11 +94,6 @@ impl Backend for Cpu {
             let reason = "the tiled kernel needs a GPU's matrix instructions: on the CPU use `Auto`".into();
             return Err(Error::Descriptor { op: op.name(), reason });
         }
-        if matches!(op, Op::Recode { .. } | Op::Transform { .. })
-            || matches!(op, Op::Attend { options, .. } if *options != flashweld_core::kv::DecodeOptions::PLAIN)
-        {
-            return Err(Error::Descriptor { op: op.name(), reason: "the CPU has no kernel for this".into() });
-        }
         Ok(Arc::new(CpuKernel {
             routine: self.planner.plan(op, self.queue.threads),
             device_name: self.info.name.clone(),

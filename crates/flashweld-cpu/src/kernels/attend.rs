@@ -1,181 +1,280 @@
-//! Decode attention over the paged f16 cache.
+//! Decode attention over a paged cache.
 //!
-//! An item is one token, one KV head and one *split* of the token's pages. It takes a page at a time, with online
-//! softmax: up to four query heads share each key and value that is widened, and the rest of a larger group finds the
-//! page in cache. A second step merges the splits in order. They depend on the token's length alone, so its bits do
-//! not depend on the threads or on the other tokens.
+//! An item is one sequence, one KV head and one *split* of the sequence's pages. It takes a page at a time, with online
+//! softmax. Its *rows* are the group's heads of each of the sequence's queries: up to four share each key and value
+//! that is decoded, and the others find the page in cache. In a coded format the exact rows are one more split, which
+//! comes first, so that all of a split's sums are transformed or none is.
+//!
+//! A second step merges the splits in order. They depend on the sequence's positions alone, so its bits do not depend
+//! on the threads or on the other sequences.
+
+use std::{array::from_fn, ops::Range};
 
 use flashweld_core::{
-    op::{Heads, NO_POSITION, PAGE_TOKENS},
+    kv::MAX_QUERIES,
+    op::{Heads, MAX_HEAD_DIM, NO_POSITION, PAGE_TOKENS},
     operand::{Operands, Role},
 };
-use half::f16;
 
 use super::{
     Routine,
-    operands::{PageTable, Views, scratch_bytes},
-    page::{self, PASS_HEADS, Page, Vector, state_len},
+    operands::{Views, scratch_bytes},
+    page::{self, PASS_ROWS, Page, Scoring, Vector, state_len},
+    paged::{Cache, Shape, Stretch},
+    recode::{Transform, transform_row},
 };
 use crate::{
     pool::Pool,
-    simd::{LANES, Simd, prefetch_range},
+    simd::{LANES, Simd},
 };
 
+/// The most splits of the bulk of a sequence that has one query. More queries have fewer, down to the least.
 const MAX_SPLITS: usize = 32;
-/// The workspace of the tokens that are attended together.
+const LEAST_MAX_SPLITS: usize = 8;
+/// The workspace of the sequences that are attended together.
 const BATCH_BYTES: usize = 4 << 20;
 
 pub(super) struct Attend<S> {
     pub simd: S,
-    pub tokens: usize,
-    pub heads: Heads,
+    pub shape: Shape,
     pub scale: f32,
 }
 
-/// What the items of a run read.
+/// What the items of a batch read.
 #[derive(Clone, Copy)]
-struct Cache<'a> {
-    queries: &'a [f32],
-    keys: &'a [f16],
-    values: &'a [f16],
-    positions: &'a [u32],
-    page_table: PageTable<'a>,
-}
-
-impl Cache<'_> {
-    /// The pages of a token, or none if it takes no part or is past its row of the table.
-    fn pages(&self, token: usize) -> &[u32] {
-        let position = self.positions[token];
-        self.page_table.pages(token, position).filter(|_| position != NO_POSITION).unwrap_or_default()
-    }
-}
-
-fn splits(pages: usize) -> usize {
-    pages.min(MAX_SPLITS)
+struct Batch<'a> {
+    cache: Cache<'a>,
+    first_sequence: usize,
+    /// The batch's queries as exact keys need them, and as the keys of the bulk do.
+    queries: [&'a [f32]; 2],
 }
 
 impl<S: Simd> Attend<S> {
-    fn token_bytes(&self) -> usize {
-        MAX_SPLITS * self.heads.query * state_len(self.heads.dim) * size_of::<Vector>()
+    fn max_splits(&self) -> usize {
+        (MAX_SPLITS / self.shape.options.sequence_tokens).max(LEAST_MAX_SPLITS)
+    }
+
+    fn exact_splits(&self) -> usize {
+        self.shape.options.format.is_coded().into()
+    }
+
+    /// The pages of a sequence's bulk, and their splits.
+    fn bulk(&self, cache: &Cache<'_>, sequence: usize) -> (Range<usize>, usize) {
+        let pages = cache.pages(sequence, Stretch::Bulk);
+        (pages.clone(), pages.len().min(self.max_splits()))
+    }
+
+    /// The vectors of workspace that a sequence has for its transformed queries, and for its states.
+    fn sequence_vectors(&self) -> [usize; 2] {
+        let Shape { heads: Heads { query, dim, .. }, options, .. } = self.shape;
+        let queries = if options.format.keys.is_coded() { dim / LANES } else { 0 };
+        [queries, (self.exact_splits() + self.max_splits()) * state_len(dim)]
+            .map(|len| options.sequence_tokens * query * len)
+    }
+
+    fn sequence_bytes(&self) -> usize {
+        self.sequence_vectors().iter().sum::<usize>() * size_of::<Vector>()
+    }
+
+    fn sequences(&self) -> usize {
+        self.shape.tokens / self.shape.options.sequence_tokens
     }
 
     fn batch(&self) -> usize {
-        (BATCH_BYTES / self.token_bytes()).clamp(1, self.tokens)
+        (BATCH_BYTES / self.sequence_bytes()).clamp(1, self.sequences())
     }
 
-    /// Leaves in `states` what each head of a group makes of one split.
-    fn attend_split(&self, cache: &Cache<'_>, token: usize, kv_head: usize, split: usize, states: &mut [Vector]) {
-        let (pages, Heads { query, kv, dim }) = (cache.pages(token), self.heads);
-        let (splits, group) = (splits(pages.len()), self.heads.group());
-        if split >= splits {
+    /// Leaves in `states` what each row makes of one split.
+    fn attend_split(&self, batch: &Batch<'_>, sequence: usize, kv_head: usize, split: usize, states: &mut [Vector]) {
+        let ((bulk, splits), exact) = (self.bulk(&batch.cache, sequence), self.exact_splits());
+        if split >= exact + splits {
             return;
         }
-        let own = pages.len() * split / splits..pages.len() * (split + 1) / splits;
-        if !pages[own.clone()].iter().all(|&page| cache.page_table.holds(page)) {
-            return states.fill([f32::NAN; LANES]);
-        }
         states.fill([0.0; LANES]);
-        states.chunks_exact_mut(state_len(self.heads.dim)).for_each(|state| state[state.len() - 1][0] = f32::MIN);
-        let queries = &cache.queries[(token * query + kv_head * group) * dim..][..group * dim];
-        let start = |index: usize| (pages[index] as usize * kv + kv_head) * PAGE_TOKENS * dim;
-        let seen = |index: usize| PAGE_TOKENS.min(cache.positions[token] as usize - index * PAGE_TOKENS + 1);
-        prefetch_range(cache.keys[start(own.start)..].as_ptr().addr(), seen(own.start) * dim * size_of::<f16>());
-        for index in own {
-            let next = if index + 1 < pages.len() { start(index + 1) } else { start(0) + PAGE_TOKENS * dim };
-            let page = Page {
-                keys: &cache.keys[start(index)..][..PAGE_TOKENS * dim],
-                values: &cache.values[start(index)..][..PAGE_TOKENS * dim],
-                len: seen(index),
-                dim,
-                next_keys: cache.keys.as_ptr().wrapping_add(next),
-            };
-            let passes =
-                queries.chunks(PASS_HEADS * dim).zip(states.chunks_mut(PASS_HEADS * state_len(self.heads.dim)));
-            for (queries, states) in passes {
-                page::attend(self.simd, self.scale, &page, queries, states);
+        states.chunks_exact_mut(state_len(self.shape.heads.dim)).for_each(|state| state[state.len() - 1][0] = f32::MIN);
+        if let Some(split) = split.checked_sub(exact) {
+            let [start, end] = [split, split + 1].map(|split| bulk.start + bulk.len() * split / splits);
+            return self.attend_pages(batch, [sequence, kv_head], Stretch::Bulk, [start..end, bulk], states);
+        }
+        for stretch in [Stretch::First, Stretch::Open] {
+            let pages = batch.cache.pages(sequence, stretch);
+            self.attend_pages(batch, [sequence, kv_head], stretch, [pages.clone(), pages], states);
+        }
+    }
+
+    /// Attends to `own` pages among `all` of a stretch. A row that needs a page which is missing becomes NaN.
+    fn attend_pages(
+        &self,
+        batch: &Batch<'_>,
+        [sequence, kv_head]: [usize; 2],
+        stretch: Stretch,
+        [own, all]: [Range<usize>; 2],
+        states: &mut [Vector],
+    ) {
+        let (cache, Shape { heads, options, .. }) = (&batch.cache, &self.shape);
+        let (group, token_len) = (heads.group(), heads.group() * state_len(heads.dim));
+        let mut keys: [Range<usize>; MAX_QUERIES] = Default::default();
+        keys.iter_mut()
+            .zip(self.shape.tokens_of(sequence))
+            .for_each(|(keys, token)| *keys = cache.keys(token, stretch));
+        let first_head = self.shape.tokens_of(sequence - batch.first_sequence).start * heads.query + kv_head * group;
+        let queries = &batch.queries[usize::from(stretch == Stretch::Bulk)][first_head * heads.dim..];
+        let locate = |index, kv_head| cache.locate(sequence, stretch, index, kv_head);
+        for index in own.clone() {
+            let next = if index + 1 < all.end { locate(index + 1, kv_head) } else { locate(all.start, kv_head + 1) };
+            let slot = |position: usize| position.saturating_sub(index * PAGE_TOKENS).min(PAGE_TOKENS);
+            let slots = |keys: &Range<usize>| slot(keys.start)..slot(keys.end);
+            let mut tokens = 0..0;
+            for alike in keys[..options.sequence_tokens].chunk_by(|a, b| slots(a) == slots(b)) {
+                tokens = tokens.end..tokens.end + alike.len();
+                let (slots, states) = (slots(&alike[0]), &mut states[tokens.start * token_len..tokens.end * token_len]);
+                match locate(index, kv_head) {
+                    _ if slots.is_empty() => {}
+                    None => states.fill([f32::NAN; LANES]),
+                    Some(part) => {
+                        let page = cache.page(stretch, part, next.unwrap_or(part), slots);
+                        if index == own.start {
+                            cache.fetch(stretch, &page);
+                        }
+                        self.attend_page(&page, &queries[tokens.start * heads.widths()[0]..], states);
+                    }
+                }
             }
         }
     }
 
-    /// Merges the splits of one head, whose states are `stride` apart.
+    /// Takes a page into `states`, whose first row's query starts `queries`.
+    fn attend_page(&self, page: &Page<'_>, queries: &[f32], states: &mut [Vector]) {
+        let (heads, state_len) = (self.shape.heads, state_len(page.dim));
+        let (scoring, group) = (Scoring { scale: self.scale, soft_cap: self.shape.options.soft_cap }, heads.group());
+        let mut rows = queries.chunks(heads.widths()[0]).flat_map(|token| token.chunks(page.dim).take(group));
+        for states in states.chunks_mut(PASS_ROWS * state_len) {
+            let queries: [&[f32]; PASS_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
+            page::attend(self.simd, scoring, page, &queries[..states.len() / state_len], states);
+        }
+    }
+
+    /// Merges the splits of one row, whose states are `stride` apart. A sink of -∞ is none.
     #[inline(always)]
-    fn merge(&self, states: &[Vector], stride: usize, splits: usize, output: &mut [f32]) {
-        let (simd, last) = (self.simd, state_len(self.heads.dim) - 1);
-        let top = (0..splits).map(|split| states[split * stride + last][0]).fold(f32::MIN, f32::max);
-        let mut factors = [0.0; MAX_SPLITS];
+    fn merge(&self, states: &[Vector], stride: usize, splits: usize, sink: f32, output: &mut [f32]) {
+        let (simd, options, last) = (self.simd, &self.shape.options, state_len(output.len()) - 1);
+        let mut factors = [0.0; (MAX_SPLITS + 2).next_multiple_of(LANES)];
         for (split, factor) in factors[..splits].iter_mut().enumerate() {
-            *factor = states[split * stride + last][0] - top;
+            *factor = states[split * stride + last][0];
         }
-        for factors in factors[..splits.next_multiple_of(LANES)].as_chunks_mut().0 {
-            *factors = simd.lanes(simd.exp(simd.load(factors)));
+        factors[splits] = sink;
+        let top = simd.splat(factors[..=splits].iter().copied().fold(f32::MIN, f32::max));
+        for factors in factors[..(splits + 1).next_multiple_of(LANES)].as_chunks_mut().0 {
+            *factors = simd.lanes(simd.exp(simd.sub(simd.load(factors), top)));
         }
-        let total: f32 = (0..splits).map(|split| factors[split] * states[split * stride + last][1]).sum();
+        let weights = (0..splits).map(|split| factors[split] * states[split * stride + last][1]);
+        let total = weights.sum::<f32>() + factors[splits];
+        if !options.format.values.is_coded() {
+            return self.blend(states, stride, &factors[..splits], total, output);
+        }
+        let exact = &mut [0.0; MAX_HEAD_DIM][..output.len()];
+        self.blend(states, stride, &factors[..1], total, exact);
+        self.blend(&states[stride..], stride, &factors[1..splits], total, output);
+        transform_row(simd, if options.unfused { exact } else { output }, !options.unfused);
+        output.iter_mut().zip(exact).for_each(|(output, exact)| *output += *exact);
+    }
+
+    /// The sum of some splits' weighted values, each times its factor, over `total`.
+    #[inline(always)]
+    fn blend(&self, states: &[Vector], stride: usize, factors: &[f32], total: f32, output: &mut [f32]) {
+        let simd = self.simd;
         for (index, output) in output.chunks_mut(LANES).enumerate() {
             let mut sum = simd.splat(0.0);
-            for (split, &factor) in factors[..splits].iter().enumerate() {
+            for (split, &factor) in factors.iter().enumerate() {
                 sum = simd.mul_add(simd.load(&states[split * stride + index]), simd.splat(factor), sum);
             }
             simd.store(simd.div(sum, simd.splat(total)), output);
         }
     }
+
+    /// Attends for as many sequences as the workspace holds.
+    ///
+    /// # Safety
+    /// As for [`Routine::run`].
+    unsafe fn run_batch(&self, views: Views<'_>, cache: Cache<'_>, sequences: Range<usize>, pool: &mut Pool) {
+        let (simd, Shape { heads, options, .. }) = (self.simd, &self.shape);
+        let (Heads { query, kv, dim }, each, first_sequence) = (*heads, options.sequence_tokens, sequences.start);
+        let (first_head, head_count) = (first_sequence * each * query, sequences.len() * each * query);
+        let given = &views.read::<f32>(Role::Input)[first_head * dim..][..head_count * dim];
+        let mut queries = [given; 2];
+        if options.format.keys.is_coded() {
+            // SAFETY: the start of the workspace is these queries' alone, and nothing writes it once they are there.
+            queries[usize::from(!options.unfused)] = unsafe {
+                Transform { simd, dim, inverse: options.unfused }.apply(given, views.scratch(), pool);
+                views.scratch().part(0, given.len())
+            };
+        }
+
+        let (batch, scratch) = (Batch { cache, first_sequence, queries }, views.scratch::<Vector>());
+        let (group, state_len, start) = (heads.group(), state_len(dim), sequences.len() * self.sequence_vectors()[0]);
+        let most_pages =
+            sequences.clone().map(|sequence| cache.pages(sequence, Stretch::Bulk).len()).fold(1, usize::max);
+        let (most_splits, item_len) =
+            (self.exact_splits() + most_pages.min(self.max_splits()), each * group * state_len);
+        // Codes take about as long as 16-bit rows, though they are fewer bytes.
+        let item_bytes = most_pages.div_ceil(most_splits) * each * 2 * PAGE_TOKENS * dim * size_of::<u16>();
+        let items = sequences.len() * kv * most_splits;
+        pool.split_reading(bytemuck::cast_slice(queries[1]), items, item_bytes, move |items| {
+            for item in items {
+                // SAFETY: only this thread has this item.
+                let states = unsafe { scratch.part_mut(start + item * item_len, item_len) };
+                let (pair, split) = (item / most_splits, item % most_splits);
+                self.attend_split(&batch, first_sequence + pair / kv, pair % kv, split, states);
+            }
+        });
+
+        // SAFETY: nothing writes the workspace until the next batch.
+        let states = unsafe { scratch.part(start, items * item_len) };
+        let (outputs, sinks) = (views.write::<f32>(Role::Output), views.read::<f32>(Role::Sinks));
+        pool.split(head_count, most_splits * state_len * size_of::<Vector>(), |items| {
+            for item in items {
+                let (token, head) = ((first_head + item) / query, item % query);
+                // SAFETY: only this thread has this head of this token.
+                let output = unsafe { outputs.part_mut((first_head + item) * dim, dim) };
+                if !cache.sees_keys(token) {
+                    output.fill(if cache.positions[token] == NO_POSITION { 0.0 } else { f32::NAN });
+                    continue;
+                }
+                let (pair, row) =
+                    ((token / each - first_sequence) * kv + head / group, token % each * group + head % group);
+                let states = &states[pair * most_splits * item_len + row * state_len..];
+                let splits = self.exact_splits() + self.bulk(&cache, token / each).1;
+                let sink = if options.sinks { sinks[head] } else { f32::NEG_INFINITY };
+                simd.vectorize(
+                    #[inline(always)]
+                    || self.merge(states, item_len, splits, sink, output),
+                );
+            }
+        });
+    }
 }
 
 impl<S: Simd> Routine for Attend<S> {
     fn description(&self) -> String {
-        let together = self.heads.group().min(PASS_HEADS);
-        format!("online softmax, {together} query heads a pass, in up to {MAX_SPLITS} splits along the keys")
+        let Shape { heads, options, .. } = self.shape;
+        let (together, splits) = (PASS_ROWS.min(heads.group() * options.sequence_tokens), self.max_splits());
+        format!(
+            "online softmax over {}, {together} query heads a pass, in up to {splits} splits along the keys",
+            options.format
+        )
     }
 
     fn scratch_bytes(&self) -> usize {
-        scratch_bytes(self.batch() * self.token_bytes())
+        scratch_bytes(self.batch() * self.sequence_bytes())
     }
 
     unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
-        let (simd, Heads { query, kv, dim }) = (self.simd, self.heads);
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
-        let keys = views.read(Role::Keys);
-        let cache = Cache {
-            queries: views.read(Role::Input),
-            keys,
-            values: views.read(Role::Values),
-            positions: views.read(Role::Positions),
-            page_table: PageTable::new(views, self.tokens, 1, keys.len() / self.heads.page_elements()),
-        };
-        let (states, output) = (views.scratch::<Vector>(), views.write::<f32>(Role::Output));
-        let (group, state_len) = (self.heads.group(), state_len(self.heads.dim));
-        let item_len = group * state_len;
-        for first in (0..self.tokens).step_by(self.batch()) {
-            let tokens = first..self.tokens.min(first + self.batch());
-            let most_pages = tokens.clone().map(|token| cache.pages(token).len()).fold(1, usize::max);
-            let most_splits = splits(most_pages);
-            let item_bytes = most_pages / most_splits * 2 * PAGE_TOKENS * dim * size_of::<f16>();
-            let queries = bytemuck::cast_slice(cache.queries);
-            pool.split_reading(queries, tokens.len() * kv * most_splits, item_bytes, move |items| {
-                for item in items {
-                    // SAFETY: only this thread has this item.
-                    let states = unsafe { states.part_mut(item * item_len, item_len) };
-                    let (pair, split) = (item / most_splits, item % most_splits);
-                    self.attend_split(&cache, first + pair / kv, pair % kv, split, states);
-                }
-            });
-            // SAFETY: nothing writes the workspace until the next batch.
-            let states = unsafe { states.part(0, states.len()) };
-            pool.split(tokens.len() * query, most_splits * state_len * size_of::<Vector>(), |heads| {
-                for head in heads {
-                    let token = first + head / query;
-                    let states = &states[head / group * most_splits * item_len + head % group * state_len..];
-                    // SAFETY: only this thread has this head of this token.
-                    let output = unsafe { output.part_mut((first * query + head) * dim, dim) };
-                    match splits(cache.pages(token).len()) {
-                        0 => output.fill(if cache.positions[token] == NO_POSITION { 0.0 } else { f32::NAN }),
-                        splits => simd.vectorize(
-                            #[inline(always)]
-                            || self.merge(states, item_len, splits, output),
-                        ),
-                    }
-                }
-            });
+        let (cache, sequences, batch) = (self.shape.cache(views), self.sequences(), self.batch());
+        for first in (0..sequences).step_by(batch) {
+            // SAFETY: the caller vouches for the operands.
+            unsafe { self.run_batch(views, cache, first..sequences.min(first + batch), pool) };
         }
     }
 }

@@ -7,12 +7,15 @@ mod attend;
 mod attention;
 mod cast;
 mod chunk;
+mod coded;
 mod embed;
 mod epilogue;
 mod naive;
 mod operands;
 mod page;
+mod paged;
 mod project;
+mod recode;
 mod sample;
 mod scan;
 mod strip;
@@ -77,8 +80,13 @@ impl<S: Simd> Planner for S {
             Op::Quantize { tokens, width } => Box::new(activations::Quantize { simd, tokens, width }),
             Op::RmsNorm { tokens, width, epsilon } => Box::new(activations::RmsNorm { simd, tokens, width, epsilon }),
             Op::Cast { from, to, .. } => cast::plan(from, to),
-            Op::Recode { .. } | Op::Transform { .. } => unreachable!("the device refuses these"),
-            Op::Attend { tokens, heads, scale, .. } => Box::new(attend::Attend { simd, tokens, heads, scale }),
+            Op::Recode { jobs, heads, format, recoding } => {
+                Box::new(recode::Recode { simd, heads, format, recoding, classes: threads.min(jobs) })
+            }
+            Op::Transform { dim, inverse, .. } => Box::new(recode::Transform { simd, dim, inverse }),
+            Op::Attend { tokens, heads, scale, options } => {
+                Box::new(attend::Attend { simd, shape: paged::Shape::new(tokens, heads, options), scale })
+            }
             Op::Embed { tokens, matrix } => Box::new(embed::Embed { tokens, matrix }),
             Op::Sample { tokens, vocabulary, sampling } => {
                 Box::new(sample::Sample { simd, tokens, vocabulary, sampling, slots: threads.min(tokens) })

@@ -114,7 +114,10 @@ pub(super) struct PageTable<'a> {
 
 impl<'a> PageTable<'a> {
     pub fn new(views: Views<'a>, tokens: usize, sequence_tokens: usize, pool_pages: usize) -> Self {
-        let entries = views.read(Role::PageTable);
+        Self::of(views.read(Role::PageTable), tokens, sequence_tokens, pool_pages)
+    }
+
+    pub fn of(entries: &'a [u32], tokens: usize, sequence_tokens: usize, pool_pages: usize) -> Self {
         Self { entries, row_len: entries.len() / (tokens / sequence_tokens), sequence_tokens, pool_pages }
     }
 
@@ -123,6 +126,13 @@ impl<'a> PageTable<'a> {
     pub fn pages(&self, token: usize, position: u32) -> Option<&'a [u32]> {
         self.entries[token / self.sequence_tokens * self.row_len..][..self.row_len]
             .get(..=position as usize / PAGE_TOKENS)
+    }
+
+    /// An entry of a sequence's row, if the row is so long and the pool has that page.
+    #[inline]
+    pub fn page(&self, sequence: usize, entry: usize) -> Option<usize> {
+        let page = *self.entries[sequence * self.row_len..][..self.row_len].get(entry)?;
+        self.holds(page).then_some(page as usize)
     }
 
     /// Whether the pool has this page.

@@ -140,6 +140,15 @@ impl Simd for Avx2 {
             let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
             _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
         }
+        fn permute(bits: usize, table: Floats, indices: Ints) -> Floats {
+            let low = both!(_mm256_permutevar8x32_ps([table[0]; 2], indices));
+            if bits < 4 {
+                return low;
+            }
+            let high = both!(_mm256_permutevar8x32_ps([table[1]; 2], indices));
+            let is_high: Floats = cast(both!(_mm256_sll_epi32(indices; _mm_cvtsi32_si128(28))));
+            both!(_mm256_blendv_ps(low, high, is_high))
+        }
         fn deinterleave(a: Floats, b: Floats) -> [Floats; 2] {
             [pick::<0b10_00_10_00>(a, b), pick::<0b11_01_11_01>(a, b)]
         }

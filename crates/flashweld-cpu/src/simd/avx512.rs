@@ -67,6 +67,7 @@ impl Simd for Avx512 {
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
         fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn largest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
+        fn permute(_bits: usize, table: __m512, indices: __m512i) -> __m512 { _mm512_permutexvar_ps(indices, table) }
         fn deinterleave(a: __m512, b: __m512) -> [__m512; 2] {
             let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));

@@ -71,6 +71,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn largest(self, a: Self::Floats) -> f32;
     /// The even lanes of `a` and then `b`, and their odd lanes.
     fn deinterleave(self, a: Self::Floats, b: Self::Floats) -> [Self::Floats; 2];
+    /// The lane of `table` that the low `bits`, 3 or 4, of each index name. The table repeats after `2^bits` lanes.
+    fn permute(self, bits: usize, table: Self::Floats, indices: Self::Ints) -> Self::Floats;
 
     fn splat_int(self, value: i32) -> Self::Ints;
     /// Wraps on overflow.

@@ -52,6 +52,7 @@ impl Simd for Plain {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { a[i] * b[i] + c[i] }
         fn max(a: Floats, b: Floats) -> Floats { if a[i] > b[i] { a[i] } else { b[i] } }
         fn min(a: Floats, b: Floats) -> Floats { if a[i] < b[i] { a[i] } else { b[i] } }
+        fn permute(_bits: usize, table: Floats, indices: Ints) -> Floats { table[indices[i] as usize % LANES] }
 
         fn add_ints(a: Ints, b: Ints) -> Ints { a[i].wrapping_add(b[i]) }
         fn mul_shorts(a: Ints, b: Ints) -> Ints { a[i].wrapping_mul(b[i]) & 0xFFFF | ((a[i] >> 16) * (b[i] >> 16)) << 16 }

@@ -12,7 +12,7 @@ use crate::simd::{Avx512, Avx512Bf16, Bf16Pairs};
 use crate::simd::{LANES, Simd, padded};
 
 /// The type of a tensor's elements.
-pub(super) trait Stored: Element + Send + Sync {
+pub(in crate::kernels) trait Stored: Element + Send + Sync {
     fn widen<S: Simd>(simd: S, elements: [Self; LANES]) -> S::Floats;
 
     /// Rounds to the nearest.

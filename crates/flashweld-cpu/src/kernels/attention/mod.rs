@@ -25,6 +25,7 @@ use flashweld_core::{
 };
 use half::{bf16, f16};
 
+pub(super) use self::{format::Stored, scores::soft_cap};
 use self::{
     format::{Format, Multiplier, Widened},
     merge::Merge,

@@ -89,7 +89,7 @@ fn gather<E: Pod>(row: &[E], stride: usize, keys: Range<usize>) -> [E; LANES] {
 
 /// `cap * tanh(score / cap)`, with a small relative error however far the score is below the cap.
 #[inline(always)]
-fn soft_cap<S: Simd>(simd: S, score: S::Floats, cap: f32) -> S::Floats {
+pub(in crate::kernels) fn soft_cap<S: Simd>(simd: S, score: S::Floats, cap: f32) -> S::Floats {
     // Up to this bound, past which tanh rounds to 1, `tanh(x) / x` is within 3 × 10⁻⁸ of this ratio of polynomials in x².
     const BOUND: f32 = 9.0;
     const NUMERATOR: [f32; 5] = [1.341_982_5e-8, 2.066_126_4e-5, 3.498_996e-3, 0.133_839_8, 1.0];
