@@ -111,7 +111,6 @@ impl CacheConfig {
         // Flash attention has one type for keys and values.
         let is_flash = is_chunk && self.format.keys.dtype() == self.format.values.dtype();
         let together = (1..=MAX_QUERIES).rfind(|&queries| tokens.is_multiple_of(queries)).unwrap_or(1);
-        let together = if self.format == KvFormat::F16 { 1 } else { together };
         Ok(Route {
             is_flash,
             staged_pages: if is_chunk && self.format.is_coded() { (tokens - 1).div_ceil(PAGE_TOKENS) + 1 } else { 0 },
