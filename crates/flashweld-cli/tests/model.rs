@@ -159,6 +159,7 @@ fn mistakes_are_named() {
         ("run tiny.gguf hello --context 4", "do not fit in a context of 4"),
         ("run tiny.gguf hello --quantize q3_k", "not one of the types"),
         ("run tiny.gguf hello --temperature NaN", "temperature"),
+        ("run tiny.gguf hello --kv tq7", "`tq7` is not one of f16"),
         ("perplexity tiny.gguf short.txt", "has 4 tokens"),
         ("perplexity tiny.gguf absent.txt", "absent.txt"),
         ("bench model", "--synthetic"),
@@ -217,6 +218,25 @@ fn a_model_that_knows_nothing_has_its_vocabulary_as_perplexity() {
         assert_eq!(line["tokens"], scored);
         assert!((line["perplexity"].as_f64().unwrap() - vocabulary::SIZE as f64).abs() < 1e-6, "{line}");
     }
+}
+
+#[test]
+fn every_model_command_takes_a_coded_cache() {
+    let folder = Folder::with(&Tiny::new(QWEN2, |_| WeightType::Q4_0));
+    let text: String = (0..600).map(|index| char::from(b'a' + (index * index % 23) as u8)).collect();
+    fs::write(folder.0.path().join("text.txt"), text).unwrap();
+    let line = |command: &str| json_lines(&folder.run(&format!("{command} --json")).0).remove(0);
+
+    let scored = |kv: &str| line(&format!("perplexity tiny.gguf text.txt --context 200{kv}"));
+    let [plain, exact, fine, coarse] = ["", " --kv f16", " --kv tq8,tq6", " --kv tq3"].map(scored);
+    assert!(plain.get("kl").is_none() && exact["kl"] == 0.0 && exact["same_top"] == 1.0, "{plain} {exact}");
+    assert!(fine["kv"] == "tq8,tq6" && fine["kl"].as_f64() < coarse["kl"].as_f64(), "{fine} {coarse}");
+
+    let bytes = |kv: &str| line(&format!("bench model tiny.gguf --depth 4000 -p 0 -n 70{kv}"))["cache_bytes"].as_u64();
+    assert!(2 * bytes(" --kv tq4 --unfused-attention").unwrap() < bytes("").unwrap());
+    assert!(folder.run("run tiny.gguf hello -n 100 --seed 1 --kv tq4").1.contains("answer: "));
+    let (stdout, _) = folder.run("check model tiny.gguf --kv tq4 --sequences 3 --replays 10");
+    assert!(stdout.contains("5 a layer"), "{stdout}");
 }
 
 #[test]

@@ -52,10 +52,11 @@ fn allocating_steps(model: &Model, options: &Options) -> Vec<usize> {
 fn only_steps_that_enter_a_new_page_allocate() {
     let model = Tiny::new(QWEN2, |_| WeightType::Q4_0).load(&cpu());
     let filtered = Sampling { temperature: 0.8, top_k: 40, top_p: 0.9, min_p: 0.05, seed: 1 };
-    for (sampling, sequences) in [(Sampling::GREEDY, 1), (filtered, 3)] {
+    for (sampling, sequences, kv) in [(Sampling::GREEDY, 1, "f16"), (filtered, 3, "f16"), (Sampling::GREEDY, 2, "tq4")]
+    {
         // A pool's thread allocates when the system first runs it, which may be during any step. What a step itself
         // allocates, it allocates in both sessions.
-        let options = Options { sampling, sequences, ..Options::default() };
+        let options = Options { sampling, sequences, kv: kv.parse().unwrap(), ..Options::default() };
         let [mut steps, again] = [(); 2].map(|()| allocating_steps(&model, &options));
         steps.retain(|step| again.contains(step));
         assert_eq!(steps, [PAGE_TOKENS, 2 * PAGE_TOKENS]);

@@ -20,15 +20,24 @@ impl Tiny {
 
     /// The same, with each RoPE pair's frequency passed through `scale`.
     pub fn reference_with(&self, tokens: &[u32], scale: impl Fn(usize, f64) -> f64) -> Vec<f32> {
+        self.forward(tokens, scale, &vec![tokens.len(); self.shape.layers])
+    }
+
+    /// The same, with a sliding window in each layer.
+    pub fn reference_within(&self, tokens: &[u32], windows: &[usize]) -> Vec<f32> {
+        self.forward(tokens, |_, frequency| frequency, windows)
+    }
+
+    fn forward(&self, tokens: &[u32], scale: impl Fn(usize, f64) -> f64, windows: &[usize]) -> Vec<f32> {
         let heads = self.shape.heads;
         let frequency = |pair: usize| scale(pair, f64::from(ROPE_BASE).powf(-2.0 * pair as f64 / heads.dim as f64));
         let embedding = self.rows("token_embd.weight");
         let mut hidden: Rows = tokens.iter().map(|&id| embedding[id as usize].clone()).collect();
-        for layer in 0..self.shape.layers {
+        for (layer, &window) in windows.iter().enumerate() {
             let linear = |name: &str, input: &Rows| self.linear(&format!("blk.{layer}.{name}"), input);
             let normed = self.norm(&format!("blk.{layer}.attn_norm"), &hidden);
             let [queries, keys] = ["attn_q", "attn_k"].map(|name| rotate(linear(name, &normed), heads.dim, frequency));
-            let attended = attend(heads, &queries, &keys, &linear("attn_v", &normed));
+            let attended = attend(heads, window, &queries, &keys, &linear("attn_v", &normed));
             hidden = combine(&hidden, &linear("attn_output", &attended), |a, b| a + b);
 
             let normed = self.norm(&format!("blk.{layer}.ffn_norm"), &hidden);
@@ -84,12 +93,14 @@ fn rotate(mut rows: Rows, dim: usize, frequency: impl Fn(usize) -> f64) -> Rows 
     rows
 }
 
-fn attend(heads: Heads, queries: &Rows, keys: &Rows, values: &Rows) -> Rows {
+fn attend(heads: Heads, window: usize, queries: &Rows, keys: &Rows, values: &Rows) -> Rows {
     let dim = heads.dim;
     let one_head = |position: usize, head: usize| {
         let (query, start) = (&queries[position][head * dim..][..dim], head / heads.group() * dim);
         let weight = |key: &Vec<f64>| (dot(query, &key[start..]) / (dim as f64).sqrt()).exp();
-        let weights: Vec<f64> = keys[..=position].iter().map(weight).collect();
+        let first = (position + 1).saturating_sub(window);
+        let (keys, values) = (&keys[first..=position], &values[first..]);
+        let weights: Vec<f64> = keys.iter().map(weight).collect();
         let total: f64 = weights.iter().sum();
         (start..start + dim).map(move |at| weights.iter().zip(values).map(|(w, value)| w * value[at] / total).sum())
     };

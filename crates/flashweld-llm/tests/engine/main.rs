@@ -1,6 +1,7 @@
 //! The engine, on tiny models that the tests generate.
 
 mod batches;
+mod caches;
 mod chunks;
 #[path = "../common/mod.rs"]
 mod common;
