@@ -71,7 +71,7 @@ enum Bench {
     Sweep(bench::sweep::Args),
     /// Time attention: naive, tiled and flash, and what subtiling and pipelining give.
     Attention(bench::attention::Args),
-    /// Time decode attention over a paged cache in any format, beside the unfused ops.
+    /// Time decode attention in any cache format, or a model's whole decode step, beside the unfused ops.
     Decode(bench::decode::Args),
 }
 

@@ -1,5 +1,8 @@
 //! `check` and the op benchmarks, as a user runs them.
 
+#[path = "../../flashweld-llm/tests/common/mod.rs"]
+mod common;
+
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -55,6 +58,7 @@ fn bad_requests_fail_with_their_cause() {
         ("bench decode --head-dim 12", "a multiple of 8 for f16, not 12"),
         ("bench decode --kv tq4 --head-dim 24", "a multiple of 16 for tq4, not 24"),
         ("bench decode --kv f16/tq7", "`tq7` is not one of"),
+        ("bench decode --synthetic llama-1b:q4_0 --heads 4", "cannot be used with"),
         ("bench decode --queries 17", "1 to 16 queries, not 17"),
         ("bench attention --head-dim 192/513", "1 to 512 dimensions of a value, not 513"),
         ("bench attention --head-dim 0", "1 to 512 dimensions of a query, not 0"),
@@ -106,6 +110,19 @@ fn decode_compares_formats_with_f16_and_with_the_chain() {
     assert_eq!(tq4["bytes_per_token"], f64::from(9 * 2 * (4096 + 256 + 128) + 68 * 512) / 640.0);
     let [slow, fast, speedup] = [&f16["us"], &tq4["us"], &tq4["speedup_over_f16"]].map(|value| value.as_f64().unwrap());
     assert!((speedup * fast / slow - 1.0).abs() < 1e-9, "{stdout}");
+}
+
+#[test]
+fn decode_times_a_models_step_both_ways() {
+    let folder = tempfile::tempdir().unwrap();
+    common::Tiny::floats(common::LLAMA).gguf().save(&folder.path().join("tiny.gguf"));
+    let mut command = command("bench decode tiny.gguf --kv tq4 --length 100 --sequences 2 --json");
+    let Output { status, stdout, stderr } = command.current_dir(&folder).output().unwrap();
+    assert!(status.success(), "{}", String::from_utf8_lossy(&stderr));
+    let line: Value = serde_json::from_slice(&stdout).unwrap();
+    let [us, unfused_us, saved, launches, unfused_launches] =
+        ["us", "unfused_us", "share_saved", "launches", "unfused_launches"].map(|key| line[key].as_f64().unwrap());
+    assert!((us / unfused_us + saved - 1.0).abs() < 1e-9 && launches < unfused_launches, "{line}");
 }
 
 #[test]

@@ -10,17 +10,27 @@ use serde_json::json;
 
 use super::{
     meter::{Meter, Pace, Work, plan_all, require_size, rotated, time},
-    recode,
+    recode, step,
 };
+use crate::model::source::{Loading, Source};
 
 /// About this many heads of a result are compared with the reference, and at least one of each sequence.
 const CHECKED_HEADS: usize = 4;
 
+// With a model, whole decode steps are timed instead of the op.
 #[derive(clap::Args)]
+#[command(mut_group("Source", |model| {
+    model.required(false).conflicts_with_all(["heads", "kv_heads", "head_dim", "queries", "recode"])
+}))]
+#[command(mut_arg("quantize", |quantize| quantize.requires("Source")))]
 pub struct Args {
+    #[command(flatten)]
+    source: Option<Source>,
+    #[command(flatten)]
+    pub(super) loading: Loading,
     /// The cache's format, such as f16, tq4 or tq8,tq4 (keys, values). Repeat it, or put `/` between several.
     #[arg(long, value_delimiter = '/', default_value = "f16", value_name = "FORMAT/…")]
-    kv: Vec<KvFormat>,
+    pub(super) kv: Vec<KvFormat>,
     /// The query heads.
     #[arg(long, default_value_t = 32, value_name = "N")]
     heads: usize,
@@ -33,22 +43,22 @@ pub struct Args {
     /// The cached tokens of each sequence.
     #[arg(long, value_delimiter = ',', default_value = "128,4096,32768", value_name = "N,…")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    length: Vec<u32>,
+    pub(super) length: Vec<u32>,
     /// The sequences.
     #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
-    sequences: Vec<usize>,
+    pub(super) sequences: Vec<usize>,
     /// The queries of each sequence: 1 to 16.
     #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
     queries: Vec<usize>,
     /// Skip the unfused chain.
     #[arg(long)]
-    no_baselines: bool,
+    pub(super) no_baselines: bool,
     /// Also time the encoding and decoding of one sequence's pages.
     #[arg(long)]
     recode: bool,
     /// Print a line of JSON for each result.
     #[arg(long)]
-    json: bool,
+    pub(super) json: bool,
 }
 
 /// The fused op, and the chain that it is compared with.
@@ -58,6 +68,9 @@ struct Ways {
 }
 
 pub fn run(device: &Device, args: &Args) -> Result<()> {
+    if let Some(source) = &args.source {
+        return step::run(device, source, args);
+    }
     let heads = Heads { query: args.heads, kv: args.kv_heads, dim: args.head_dim };
     // f16 comes first, for the others to be compared with, and formats that have the same exact rows stay together.
     let mut formats = args.kv.clone();

@@ -10,6 +10,7 @@ mod planned;
 mod projections;
 mod prompt;
 mod recode;
+mod step;
 pub mod sweep;
 mod token_counts;
 pub mod tune;
