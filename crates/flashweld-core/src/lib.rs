@@ -13,6 +13,7 @@ mod matrix;
 pub mod op;
 pub mod operand;
 mod pack;
+mod role;
 mod rope;
 pub mod sampling;
 pub mod turbo;

@@ -4,7 +4,10 @@
 
 use crate::{
     MatrixShape, Result, Rope, RowOrder,
-    attention::{Attention, Dtype, MAX_LENGTH},
+    attention::{
+        Attention, AttentionBackward, Dtype, MAX_LENGTH, Strides,
+        quantized::{IntegerAttention, QuantizedShape},
+    },
     kv::{DecodeOptions, KvFormat, Recoding, validate_transform},
     layout::GROUP_CODES,
     require,
@@ -52,6 +55,12 @@ pub enum Op {
     Transform { rows: usize, dim: usize, inverse: bool },
     /// Attention for any number of queries.
     Attention(Attention),
+    /// Its gradients.
+    Backward(AttentionBackward),
+    /// Attention over quantized queries and keys.
+    IntegerAttention(IntegerAttention),
+    /// From a strided tensor of `dtype` to its quantized form, or, if `inverse`, from that to the floats that it stands for.
+    QuantizeTensor { shape: QuantizedShape, dtype: Dtype, strides: Strides, inverse: bool },
     /// Joins two partial attention outputs by their log-sum-exps. A part at -∞ adds nothing, whatever it holds.
     Merge { dtype: Dtype, rows: usize, dim: usize },
     /// Looks up rows of a matrix as floats. A token past the last row gets NaN.
@@ -317,6 +326,10 @@ impl Op {
             Self::Recode { .. } => "recode",
             Self::Transform { .. } => "transform",
             Self::Attention(_) => "attention",
+            Self::Backward(_) => "attention backward",
+            Self::IntegerAttention(_) => "quantized attention",
+            Self::QuantizeTensor { inverse: false, .. } => "quantize tensor",
+            Self::QuantizeTensor { inverse: true, .. } => "dequantize tensor",
             Self::Merge { .. } => "merge attention",
             Self::Embed { .. } => "embed",
             Self::Sample { .. } => "sample",
@@ -338,6 +351,9 @@ impl Op {
             | Self::Recode { .. }
             | Self::Transform { .. }
             | Self::Attention(_)
+            | Self::Backward(_)
+            | Self::IntegerAttention(_)
+            | Self::QuantizeTensor { .. }
             | Self::Merge { .. }
             | Self::Scan { .. } => 1,
         }
@@ -380,6 +396,17 @@ impl Op {
                 validate_transform(op, dim)?;
             }
             Self::Attention(ref attention) => attention.validate()?,
+            Self::Backward(ref backward) => backward.validate()?,
+            Self::IntegerAttention(ref integer) => integer.validate()?,
+            Self::QuantizeTensor { shape, strides, inverse, .. } => {
+                shape.validate()?;
+                let extent = shape.extent;
+                require!(
+                    op,
+                    !inverse || extent.is_disjoint(strides),
+                    "the output's rows overlap: {extent:?} with {strides:?}"
+                );
+            }
             Self::Merge { rows, dim, .. } => {
                 require!(op, (1..=MAX_LENGTH).contains(&rows), "there must be 1 to {MAX_LENGTH} rows, not {rows}");
                 require!(

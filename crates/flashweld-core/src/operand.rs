@@ -2,9 +2,10 @@
 
 use std::{ops::Index, sync::Arc};
 
+pub use crate::role::{QuantizedPart, Role};
 use crate::{
     Error, Result,
-    attention::{Attention, Keys, MaskKind, Queries},
+    attention::{Attention, AttentionBackward, Keys, MaskKind, Queries, quantized::QuantizedShape},
     backend::Memory,
     kv::{JOB_WORDS, KvFormat, Side},
     layout::GROUP_CODES,
@@ -15,155 +16,6 @@ use crate::{
 pub const COUNTER_BYTES: usize = 16384;
 /// The most elements in one operand, so that GPU kernels can index with 32 bits. Weights count 16 bytes as one.
 pub const MAX_ELEMENTS: usize = u32::MAX as usize;
-
-/// What an operand is to its op.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Role {
-    /// Activations, queries or logits, or the words to scan.
-    Input,
-    /// Q8_1 codes: i8, by token and column.
-    Codes,
-    /// Q8_1 scale and sum: two f32s, by token and block.
-    CodeScales,
-    /// RMSNorm's f32 weight.
-    Norm,
-    /// Packed matrix 0, 1 or 2. For [`Op::Finish`] it is that matrix's f32 product, by token and natural row.
-    Matrix(u8),
-    /// The f32 biases of Q, K and V end to end, in natural row order, or attention's bias.
-    Bias,
-    /// [`crate::rope_turns`] of each rotated pair.
-    Turns,
-    /// A u32 for each token: its position, or the counter of its draw.
-    Positions,
-    /// u32 page numbers: an equally long row for each token, or for each sequence.
-    PageTable,
-    /// u32 token ids.
-    Tokens,
-    /// A u32 for each row of logits, which selects its noise.
-    Seeds,
-    /// Results, or Q, or the words of a scan.
-    Output,
-    /// The keys, or their pool.
-    Keys,
-    /// The values, or their pool.
-    Values,
-    /// A second pool of keys: the coded one beside the exact one, or the target of recoding.
-    OtherKeys,
-    /// The same for values.
-    OtherValues,
-    /// The page table of the coded pools.
-    CodedTable,
-    /// The u32 page numbers of each job of recoding.
-    Jobs,
-    /// The f32 logarithm of each softmax's denominator.
-    LogSumExp,
-    /// The u32 start of each sequence's packed queries, and the end of the last.
-    QueryOffsets,
-    /// The same for packed keys.
-    KeyOffsets,
-    /// The u32 length of each sequence's padded or paged keys.
-    KeyLengths,
-    /// The bytes of a boolean mask.
-    Mask,
-    /// ALiBi's f32 slope for each head.
-    Slopes,
-    /// The f32 sink of each head.
-    Sinks,
-    /// Partial output 0 or 1.
-    Part(u8),
-    /// Its f32 log-sum-exp.
-    PartLogSumExp(u8),
-    /// Activations as a kernel's first launch leaves them for its second, in the scratch memory.
-    Staged,
-    /// The f32 that each staged token's products must be multiplied by.
-    Factors,
-    /// Bytes with any content, as many as the kernel asked for.
-    Scratch,
-    /// u32s that are zero before a launch, and that it leaves zero.
-    Counters,
-}
-
-impl Role {
-    const COUNT: usize = 35;
-
-    const fn slot(self) -> usize {
-        match self {
-            Self::Matrix(index) => index as usize,
-            Self::Input => 3,
-            Self::Codes => 4,
-            Self::CodeScales => 5,
-            Self::Norm => 6,
-            Self::Bias => 7,
-            Self::Turns => 8,
-            Self::Positions => 9,
-            Self::PageTable => 10,
-            Self::Tokens => 11,
-            Self::Output => 12,
-            Self::Keys => 13,
-            Self::Values => 14,
-            Self::Scratch => 15,
-            Self::Counters => 16,
-            Self::LogSumExp => 17,
-            Self::QueryOffsets => 18,
-            Self::KeyOffsets => 19,
-            Self::KeyLengths => 20,
-            Self::Mask => 21,
-            Self::Slopes => 22,
-            Self::Sinks => 23,
-            Self::Part(index) => 24 + index as usize,
-            Self::PartLogSumExp(index) => 26 + index as usize,
-            Self::Staged => 28,
-            Self::Factors => 29,
-            Self::Seeds => 30,
-            Self::OtherKeys => 31,
-            Self::OtherValues => 32,
-            Self::CodedTable => 33,
-            Self::Jobs => 34,
-        }
-    }
-
-    /// The name that errors use.
-    pub const fn name(self) -> &'static str {
-        const NAMES: [&str; Role::COUNT] = [
-            "first matrix",
-            "second matrix",
-            "third matrix",
-            "input",
-            "codes",
-            "scales",
-            "norm",
-            "bias",
-            "frequencies",
-            "positions",
-            "page_table",
-            "tokens",
-            "output",
-            "keys",
-            "values",
-            "workspace",
-            "workspace counters",
-            "log_sum_exp",
-            "query_offsets",
-            "key_offsets",
-            "key_lengths",
-            "mask",
-            "slopes",
-            "sinks",
-            "first part",
-            "second part",
-            "first part's log-sum-exp",
-            "second part's log-sum-exp",
-            "staged activations",
-            "staged factors",
-            "seeds",
-            "coded or target keys",
-            "coded or target values",
-            "coded page_table",
-            "jobs",
-        ];
-        NAMES[self.slot()]
-    }
-}
 
 /// A range of device memory, which it keeps alive.
 #[derive(Clone)]
@@ -349,6 +201,18 @@ impl Op {
                 [Role::Input, Role::Output].map(|role| Need::words(role, rows * dim)).into()
             }
             Self::Attention(ref attention) => attention_needs(attention),
+            Self::Backward(ref backward) => backward_needs(backward),
+            Self::IntegerAttention(ref integer) => {
+                let floats = attention_needs(&integer.attention).into_iter();
+                let quantized = (0..).zip(integer.shapes()).flat_map(|(index, shape)| quantized_needs(index, shape));
+                floats.filter(|need| !matches!(need.role, Role::Input | Role::Keys)).chain(quantized).collect()
+            }
+            Self::QuantizeTensor { shape, dtype, strides, inverse } => {
+                let role = if inverse { Role::Output } else { Role::Input };
+                quantized_needs(0, shape)
+                    .chain([Need::at_least(role, dtype.bytes(), shape.extent.span(strides))])
+                    .collect()
+            }
             Self::Merge { dtype, rows, dim } => {
                 let outputs = [Role::Part(0), Role::Part(1), Role::Output]
                     .map(|role| Need::exactly(role, dtype.bytes(), rows * dim));
@@ -390,7 +254,31 @@ fn attention_needs(attention: &Attention) -> Vec<Need> {
     }));
     needs.extend(attention.alibi.then(|| Need::words(Role::Slopes, heads)));
     needs.extend(attention.sinks.then(|| Need::words(Role::Sinks, heads)));
+    needs.extend(attention.dropout.map(|_| Need::words(Role::Seeds, 2)));
     needs
+}
+
+fn backward_needs(backward: &AttentionBackward) -> Vec<Need> {
+    let forward = &backward.forward;
+    let (bytes, mut needs) = (forward.dtype.bytes(), attention_needs(forward));
+    let gradients = (0..).zip(forward.extents()).zip(backward.gradient_strides());
+    needs.extend(
+        gradients.map(|((index, extent), strides)| Need::at_least(Role::Gradient(index), bytes, extent.span(strides))),
+    );
+    needs.extend(backward.bias.then(|| Need::exactly(Role::BiasGradient, bytes, backward.bias_elements())));
+    needs.extend(backward.sinks.then(|| Need::words(Role::SinkGradient, forward.heads)));
+    needs
+}
+
+fn quantized_needs(index: u8, shape: QuantizedShape) -> impl Iterator<Item = Need> {
+    let role = |part| Role::Quantized(index, part);
+    let needs = [
+        Need::exactly(role(QuantizedPart::Codes), 1, shape.code_bytes()),
+        Need::words(role(QuantizedPart::Scales), shape.scales()),
+        Need::words(role(QuantizedPart::ZeroPoints), shape.zero_points()),
+        Need::words(role(QuantizedPart::Means), shape.means()),
+    ];
+    needs.into_iter().filter(|need| need.elements > 0)
 }
 
 fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {

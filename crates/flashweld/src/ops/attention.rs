@@ -31,6 +31,8 @@ pub struct AttentionViews<'a, T> {
     pub slopes: Option<View<'a, f32>>,
     /// The sink of each head.
     pub sinks: Option<View<'a, f32>>,
+    /// The two words of dropout's seed.
+    pub seed: Option<View<'a, u32>>,
 }
 
 impl<'a, T> AttentionViews<'a, T> {
@@ -50,6 +52,7 @@ impl<'a, T> AttentionViews<'a, T> {
             bias: None,
             slopes: None,
             sinks: None,
+            seed: None,
         }
     }
 }
@@ -85,6 +88,7 @@ impl Plan<Attention> {
             .add_some(Role::Bias, views.bias)?
             .add_some(Role::Slopes, views.slopes)?
             .add_some(Role::Sinks, views.sinks)?
+            .add_some(Role::Seeds, views.seed)?
             .run_with(stream, workspace)
     }
 }

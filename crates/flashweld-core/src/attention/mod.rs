@@ -1,8 +1,13 @@
 //! What an attention call computes. Every algorithm and back end follows this one descriptor.
 
+mod backward;
+pub mod dropout;
+pub mod quantized;
+
 use bytemuck::Pod;
 use half::{bf16, f16};
 
+pub use self::backward::{AttentionBackward, GradientStrides};
 use crate::{
     Result,
     op::{MAX_HEAD_DIM, MAX_HEADS, validate_groups},
@@ -100,7 +105,7 @@ impl Extent {
     }
 
     /// Whether each axis steps over all of the smaller ones, so that no element has two indices.
-    fn is_disjoint(self, strides: Strides) -> bool {
+    pub(crate) fn is_disjoint(self, strides: Strides) -> bool {
         let mut axes = self.axes(strides);
         axes.sort_by_key(|&(_, stride)| stride);
         (0..3).all(|index| axes[index].0 == 1 || axes[index].1 >= span(axes[..index].iter().copied(), self.dim))
@@ -266,6 +271,9 @@ pub struct Attention {
     pub sinks: bool,
     /// A boolean mask or a bias.
     pub mask: Option<Mask>,
+    /// The chance, from 0 to below 1, that each probability is [dropped](dropout) after the softmax. The others are
+    /// divided by one minus it. The seed is two words on the device.
+    pub dropout: Option<f32>,
     /// Whether the natural logarithm of each softmax's denominator is written too, as f32.
     pub log_sum_exp: bool,
     /// How it is computed.
@@ -297,6 +305,7 @@ impl Attention {
             alibi: false,
             sinks: false,
             mask: None,
+            dropout: None,
             log_sum_exp: false,
             algorithm: Algorithm::Flash,
             subtiling: Switch::Auto,
@@ -395,6 +404,9 @@ impl Attention {
                 (MAX_FACTOR.recip()..=MAX_FACTOR).contains(&cap),
                 "the soft cap must be positive and at most {MAX_FACTOR:e}, or `None`, not {cap:e}"
             );
+        }
+        if let Some(chance) = self.dropout {
+            require!(OP, (0.0..1.0).contains(&chance), "the chance of dropout must be from 0 to below 1, not {chance}");
         }
         let [.., output_strides, statistic_strides] = self.tensor_strides();
         require!(
