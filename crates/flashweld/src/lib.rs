@@ -35,6 +35,7 @@
 //! | [`Qkv`] | RMSNorm, the Q, K and V projections, bias, RoPE and the cache write |
 //! | [`GateUp`] | RMSNorm, the gate and up projections, and SwiGLU or GeGLU |
 //! | [`Attention`] | Flash attention with any masks, lengths and layouts, planned by [`Plan::attention`] |
+//! | [`AttentionBackward`] | Its gradients, planned by [`Plan::attention_backward`] |
 //! | [`MergeAttention`] | Attention over two sets of keys, from the results over each |
 //! | [`DecodeAttention`] | 1 to 16 queries a sequence over a paged cache, 16-bit or TurboQuant |
 //! | [`Recode`], [`Transform`] | Pages to TurboQuant and back, and its rotation on its own |
@@ -59,8 +60,8 @@ pub use device::{Device, Selection};
 pub use flashweld_core::{
     Error, Matrix, MatrixShape, Result, Rope, RopePairing, WeightType,
     attention::{
-        Algorithm, Attention, AttentionStrides, Corner, Dtype, Element, Extent, Keys, Mask, MaskKind, Queries, Strides,
-        Switch, Window,
+        Algorithm, Attention, AttentionBackward, AttentionStrides, Corner, Dtype, Element, Extent, GradientStrides,
+        Keys, Mask, MaskKind, Queries, Strides, Switch, Window,
     },
     backend::{DeviceInfo, DeviceKind},
     kv::{DecodeOptions, FIRST_TOKENS, KvCode, KvFormat, NO_PAGE, Recoding, Side},

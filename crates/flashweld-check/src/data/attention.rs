@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use flashweld::{Attention, AttentionViews, Keys, MaskKind, Queries, View, ViewMut};
+use flashweld::{Attention, AttentionExtras, AttentionViews, Keys, MaskKind, Queries, View, ViewMut};
 
 use super::{Content, Random, Scenario, scenario::UNOWNED_TOKENS};
 use crate::{Failure, Float, Guarded, Rig};
@@ -217,8 +217,7 @@ impl<T: Pod> DeviceAttention<T> {
         }
         let [query_offsets, key_offsets, key_lengths, page_table] = self.tables.each_ref().map(view);
         let [slopes, sinks] = self.per_head.each_ref().map(view);
-        AttentionViews {
-            log_sum_exp,
+        let extras = AttentionExtras {
             query_offsets,
             key_offsets,
             key_lengths,
@@ -227,7 +226,8 @@ impl<T: Pod> DeviceAttention<T> {
             bias: view(&self.bias),
             slopes,
             sinks,
-            ..AttentionViews::new(self.inputs.each_ref().map(Guarded::view), output)
-        }
+            ..AttentionExtras::NONE
+        };
+        AttentionViews { log_sum_exp, extras, ..AttentionViews::new(self.inputs.each_ref().map(Guarded::view), output) }
     }
 }

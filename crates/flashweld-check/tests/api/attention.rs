@@ -1,6 +1,6 @@
 use flashweld::{
-    Algorithm, Attention, AttentionStrides, AttentionViews, Dtype, Error, Keys, Mask, MaskKind, MergeAttention, Plan,
-    Queries, Strides, Workspace, attention, bf16, f16,
+    Algorithm, Attention, AttentionExtras, AttentionStrides, AttentionViews, Dtype, Error, Keys, Mask, MaskKind,
+    MergeAttention, Plan, Queries, Strides, Workspace, attention, bf16, f16,
 };
 
 use super::{Buffer, Ones, assert_descriptor_error, assert_operand_error};
@@ -56,11 +56,12 @@ fn views_must_suit_the_descriptor() {
     let (input, sinks, mask) = (ones.zeros::<f16>(160), ones.zeros::<f32>(2), ones.zeros::<u8>(14));
     let run = |descriptor, output_len, has_sinks: bool, has_mask: bool| {
         let (plan, mut output) = (Plan::attention(&ones.device, descriptor)?, ones.zeros(output_len));
-        let views = AttentionViews {
+        let extras = AttentionExtras {
             sinks: has_sinks.then(|| sinks.view()),
             mask: has_mask.then(|| mask.view()),
-            ..AttentionViews::new([input.view(); 3], output.view_mut())
+            ..AttentionExtras::NONE
         };
+        let views = AttentionViews { extras, ..AttentionViews::new([input.view(); 3], output.view_mut()) };
         plan.run(&ones.stream, views, &mut Workspace::new(&ones.device, plan.workspace_bytes())?)
     };
     let length = |operand, expected, actual| Err(Error::Length { op: "attention", operand, expected, actual });

@@ -9,8 +9,8 @@ use super::{
     tables::{Table, Tables},
 };
 use crate::{
-    Attention, AttentionViews, Buffer, Cast, Dtype, Element, Error, Heads, KvOutput, PagedKv, Plan, Pools, QkvEpilogue,
-    QkvViews, Recode, Result, RopeCache, Stream, View, ViewMut, Workspace, bf16, f16,
+    Attention, AttentionExtras, AttentionViews, Buffer, Cast, Dtype, Element, Error, Heads, KvOutput, PagedKv, Plan,
+    Pools, QkvEpilogue, QkvViews, Recode, Result, RopeCache, Stream, View, ViewMut, Workspace, bf16, f16,
 };
 
 /// What [`KvCache::attend`] reads and writes. Queries and outputs are indexed by row, head and dimension.
@@ -185,13 +185,15 @@ impl<'a> LayerStep<'a> {
         let mut output = output.view_mut().cast::<T>().slice(rows)?;
         let [keys, values] = pools.views().map(View::cast);
         narrow.run(self.stream, views.queries, queries.reborrow())?;
-        let tensors = AttentionViews {
+        let extras = AttentionExtras {
             query_offsets: Some(self.table(Table::QueryOffsets)?),
             key_lengths: Some(self.table(Table::KeyLengths)?),
             page_table: Some(self.table(Table::Flash)?),
             sinks: views.sinks,
-            ..AttentionViews::new([queries.as_view(), keys, values], output.reborrow())
+            ..AttentionExtras::NONE
         };
+        let tensors =
+            AttentionViews { extras, ..AttentionViews::new([queries.as_view(), keys, values], output.reborrow()) };
         attend.run(self.stream, tensors, workspace)?;
         widen.run(self.stream, output.as_view(), views.output)
     }

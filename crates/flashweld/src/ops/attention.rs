@@ -15,6 +15,14 @@ pub struct AttentionViews<'a, T> {
     pub output: ViewMut<'a, T>,
     /// Gets the logarithm of each softmax's denominator.
     pub log_sum_exp: Option<ViewMut<'a, f32>>,
+    /// The optional inputs.
+    pub extras: AttentionExtras<'a, T>,
+}
+
+/// The optional inputs of an [`Attention`], which its backward pass takes too. Each is `Some` exactly when the
+/// descriptor uses it.
+#[derive(Clone, Copy)]
+pub struct AttentionExtras<'a, T> {
     /// Where each sequence starts among packed queries, and where the last one ends.
     pub query_offsets: Option<View<'a, u32>>,
     /// The same for packed keys.
@@ -38,22 +46,37 @@ pub struct AttentionViews<'a, T> {
 impl<'a, T> AttentionViews<'a, T> {
     /// The views that every call has.
     pub fn new([queries, keys, values]: [View<'a, T>; 3], output: ViewMut<'a, T>) -> Self {
-        Self {
-            queries,
-            keys,
-            values,
-            output,
-            log_sum_exp: None,
-            query_offsets: None,
-            key_offsets: None,
-            key_lengths: None,
-            page_table: None,
-            mask: None,
-            bias: None,
-            slopes: None,
-            sinks: None,
-            seed: None,
-        }
+        Self { queries, keys, values, output, log_sum_exp: None, extras: AttentionExtras::NONE }
+    }
+}
+
+impl<T> AttentionExtras<'_, T> {
+    /// None of them.
+    pub const NONE: Self = Self {
+        query_offsets: None,
+        key_offsets: None,
+        key_lengths: None,
+        page_table: None,
+        mask: None,
+        bias: None,
+        slopes: None,
+        sinks: None,
+        seed: None,
+    };
+}
+
+impl<T: Element> AttentionExtras<'_, T> {
+    pub(super) fn add_to<'b, 'p>(self, binder: &'b mut Binder<'p>) -> Result<&'b mut Binder<'p>> {
+        binder
+            .add_some(Role::QueryOffsets, self.query_offsets)?
+            .add_some(Role::KeyOffsets, self.key_offsets)?
+            .add_some(Role::KeyLengths, self.key_lengths)?
+            .add_some(Role::PageTable, self.page_table)?
+            .add_some(Role::Mask, self.mask)?
+            .add_some(Role::Bias, self.bias)?
+            .add_some(Role::Slopes, self.slopes)?
+            .add_some(Role::Sinks, self.sinks)?
+            .add_some(Role::Seeds, self.seed)
     }
 }
 
@@ -79,17 +102,8 @@ impl Plan<Attention> {
             .add(Role::Keys, views.keys)?
             .add(Role::Values, views.values)?
             .add(Role::Output, views.output.as_view())?
-            .add_some(Role::LogSumExp, views.log_sum_exp.as_ref().map(ViewMut::as_view))?
-            .add_some(Role::QueryOffsets, views.query_offsets)?
-            .add_some(Role::KeyOffsets, views.key_offsets)?
-            .add_some(Role::KeyLengths, views.key_lengths)?
-            .add_some(Role::PageTable, views.page_table)?
-            .add_some(Role::Mask, views.mask)?
-            .add_some(Role::Bias, views.bias)?
-            .add_some(Role::Slopes, views.slopes)?
-            .add_some(Role::Sinks, views.sinks)?
-            .add_some(Role::Seeds, views.seed)?
-            .run_with(stream, workspace)
+            .add_some(Role::LogSumExp, views.log_sum_exp.as_ref().map(ViewMut::as_view))?;
+        views.extras.add_to(&mut binder)?.run_with(stream, workspace)
     }
 }
 
@@ -121,7 +135,7 @@ pub fn attention<T: Element>(stream: &Stream, descriptor: Attention, inputs: [Vi
     Ok(output)
 }
 
-fn require_dtype<T: Element>(binder: &Binder<'_>, dtype: Dtype) -> Result<()> {
+pub(super) fn require_dtype<T: Element>(binder: &Binder<'_>, dtype: Dtype) -> Result<()> {
     if T::DTYPE != dtype {
         return Err(binder.refuse(Role::Output, format!("is {:?}, but the plan is for {dtype:?}", T::DTYPE)));
     }

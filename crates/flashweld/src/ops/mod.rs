@@ -2,6 +2,7 @@
 
 mod activations;
 mod attention;
+mod backward;
 mod decode_attention;
 mod gate_up;
 mod matmul;
@@ -11,7 +12,8 @@ mod scan;
 mod tokens;
 
 pub use activations::{Cast, Input, Quantize, RmsNorm};
-pub use attention::{AttentionViews, MergeAttention, attention};
+pub use attention::{AttentionExtras, AttentionViews, MergeAttention, attention};
+pub use backward::BackwardViews;
 pub use decode_attention::{DecodeAttention, PagedKv, Pools};
 pub use gate_up::{Gate, GateUp};
 pub use matmul::{Matmul, matmul};
