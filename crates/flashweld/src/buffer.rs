@@ -58,6 +58,11 @@ impl<T: Pod> Buffer<T> {
         Self { device: device.clone(), memory, len, element: PhantomData }
     }
 
+    /// Another handle to the first `len` elements, which the borrow checker does not connect with this one.
+    pub(crate) fn alias(&self, len: usize) -> Self {
+        Self::wrap(&self.device, self.memory.clone(), len.min(self.len))
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -119,6 +124,11 @@ impl<'a, T: Pod> View<'a, T> {
         const { assert!(size_of::<U>() > 0) };
         let Self { device, memory, offset, len, .. } = self;
         View { device, memory, offset, len: len * size_of::<T>() / size_of::<U>(), element: PhantomData }
+    }
+
+    /// The same range, to be written, for a caller that knows that no other operand overlaps it.
+    pub(crate) fn assume_exclusive(self) -> ViewMut<'a, T> {
+        ViewMut(self)
     }
 
     /// The bytes of the view, if it is on `device`.

@@ -36,6 +36,8 @@
 //! | [`GateUp`] | RMSNorm, the gate and up projections, and SwiGLU or GeGLU |
 //! | [`Attention`] | Flash attention with any masks, lengths and layouts, planned by [`Plan::attention`] |
 //! | [`AttentionBackward`] | Its gradients, planned by [`Plan::attention_backward`] |
+//! | [`QuantizedAttention`], [`QuantizedBackward`] | Both, over 8- or 4-bit queries, keys and values |
+//! | [`QuantizeTensor`], [`DequantizeTensor`] | Floats to a [`QuantizedTensor`], and back |
 //! | [`MergeAttention`] | Attention over two sets of keys, from the results over each |
 //! | [`DecodeAttention`] | 1 to 16 queries a sequence over a paged cache, 16-bit or TurboQuant |
 //! | [`Recode`], [`Transform`] | Pages to TurboQuant and back, and its rotation on its own |
@@ -50,6 +52,7 @@ mod cache;
 mod device;
 mod ops;
 mod plan;
+mod quantized;
 mod stream;
 mod tuning;
 mod weights;
@@ -62,6 +65,7 @@ pub use flashweld_core::{
     attention::{
         Algorithm, Attention, AttentionBackward, AttentionStrides, Corner, Dtype, Element, Extent, GradientStrides,
         Keys, Mask, MaskKind, Queries, Strides, Switch, Window,
+        quantized::{Granularity, Precision, QuantizedShape, Strategy},
     },
     backend::{DeviceInfo, DeviceKind},
     kv::{DecodeOptions, FIRST_TOKENS, KvCode, KvFormat, NO_PAGE, Recoding, Side},
@@ -77,6 +81,7 @@ pub use flashweld_gpu::cuda::{Wheels as CudaWheels, wheels as cuda_wheels};
 pub use half::{bf16, f16};
 pub use ops::*;
 pub use plan::{Plan, Workspace};
+pub use quantized::*;
 pub use stream::{Graph, Readback, Stream};
 pub use tuning::TuningStore;
 pub use weights::{QkvWeights, RopeFrequencies, Weights};

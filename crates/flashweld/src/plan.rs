@@ -7,7 +7,7 @@ use flashweld_core::{
     operand::{COUNTER_BYTES, Need, Operands, POOLS, Role},
 };
 
-use crate::{Buffer, Device, Error, MatmulKernel, Projection, Result, Rounding, Stream, View};
+use crate::{Buffer, Device, Error, MatmulKernel, Projection, Result, Rounding, Stream, View, ViewMut};
 
 /// A descriptor `D` with its compiled kernel. It is immutable, and any number of threads and streams can run it.
 #[derive(Clone)]
@@ -36,6 +36,21 @@ impl Workspace {
     /// Uses `scratch`, whatever it holds.
     pub fn from_buffer(device: &Device, scratch: Buffer<u8>) -> Result<Self> {
         Ok(Self { scratch, counters: Buffer::zeros(device, COUNTER_BYTES)? })
+    }
+
+    /// Divides the first `bytes` between the kernels of an op that has several, and what they hand to each other.
+    pub(crate) fn divide(&mut self, op: &'static str, kernels: usize, bytes: usize) -> Result<(Self, ViewMut<'_, u8>)> {
+        self.require(op, bytes)?;
+        let inner = Self { scratch: self.scratch.alias(kernels), counters: self.counters.alias(COUNTER_BYTES) };
+        Ok((inner, self.scratch.slice_mut(kernels..bytes)?))
+    }
+
+    fn require(&self, op: &'static str, expected: usize) -> Result<()> {
+        let actual = self.scratch.len();
+        if actual < expected {
+            return Err(Error::Length { op, operand: Role::Scratch.name(), expected, actual });
+        }
+        Ok(())
     }
 }
 
@@ -120,10 +135,7 @@ impl Binder<'_> {
 
     /// Adds the workspace, and enqueues the call.
     pub fn run_with(&mut self, stream: &Stream, workspace: &mut Workspace) -> Result<()> {
-        let (actual, expected) = (workspace.scratch.len(), self.call.kernel.scratch_bytes());
-        if actual < expected {
-            return Err(Error::Length { op: self.op, operand: Role::Scratch.name(), expected, actual });
-        }
+        workspace.require(self.op, self.call.kernel.scratch_bytes())?;
         self.place(Role::Scratch, workspace.scratch.view())?;
         self.place(Role::Counters, workspace.counters.view())?;
         self.run(stream)

@@ -61,6 +61,21 @@ pub struct Strategy {
     pub rotated: bool,
 }
 
+impl Strategy {
+    /// A centred block that holds any sequence.
+    pub const WHOLE_SEQUENCE: usize = MAX_LENGTH;
+    /// The default for 8 bits: symmetric, with a scale for each row, rotated, and centred as a whole.
+    pub const INT8: Self = Self {
+        precision: Precision::Int8,
+        granularity: Granularity::Row,
+        symmetric: true,
+        centring: Some(Self::WHOLE_SEQUENCE),
+        rotated: true,
+    };
+    /// The default for 4 bits.
+    pub const INT4: Self = Self { precision: Precision::Int4, ..Self::INT8 };
+}
+
 /// A tensor's sizes with its strategy. Blocks count along the token axis, which in a packed tensor is all the sequences.
 ///
 /// Everything is contiguous. Codes are by batch, token, head and dimension. Scales and zero points are f32, by batch,
@@ -158,11 +173,7 @@ impl IntegerAttention {
         let (attention, [queries, keys]) = (&self.attention, self.shapes());
         attention.validate()?;
         require!(OP, attention.algorithm == Algorithm::Flash, "only flash takes quantized operands");
-        require!(
-            OP,
-            matches!(attention.keys, Keys::Each(_) | Keys::Packed(_)),
-            "quantized keys cannot be padded or paged, since unused slots would set their scales: pack them"
-        );
+        validate_dense(attention.keys)?;
         queries.validate()?;
         keys.validate()?;
         require!(
@@ -178,4 +189,14 @@ impl IntegerAttention {
         );
         Ok(())
     }
+}
+
+/// Refuses a layout in which keys and values cannot be quantized.
+pub fn validate_dense(keys: Keys) -> Result<()> {
+    require!(
+        OP,
+        matches!(keys, Keys::Each(_) | Keys::Packed(_)),
+        "quantized keys and values cannot be padded or paged, since unused slots would set their scales: pack them"
+    );
+    Ok(())
 }

@@ -3,14 +3,15 @@ use flashweld_core::{op::Op, operand::Role};
 use crate::{Attention, Buffer, Device, Dtype, Element, Plan, Result, Stream, View, ViewMut, Workspace, plan::Binder};
 
 /// What an [`Attention`] reads and writes. Each `Option` is `Some` exactly when the descriptor uses it. A strided
-/// tensor's view starts at its first element, and reaches at least to its last.
-pub struct AttentionViews<'a, T> {
+/// tensor's view starts at its first element, and reaches at least to its last. `I` is a view of floats, or an
+/// [`crate::Operand`] for [`crate::QuantizedAttention`].
+pub struct AttentionViews<'a, T, I = View<'a, T>> {
     /// The queries.
-    pub queries: View<'a, T>,
+    pub queries: I,
     /// The keys.
-    pub keys: View<'a, T>,
+    pub keys: I,
     /// The values.
-    pub values: View<'a, T>,
+    pub values: I,
     /// Gets the result.
     pub output: ViewMut<'a, T>,
     /// Gets the logarithm of each softmax's denominator.
@@ -43,9 +44,9 @@ pub struct AttentionExtras<'a, T> {
     pub seed: Option<View<'a, u32>>,
 }
 
-impl<'a, T> AttentionViews<'a, T> {
+impl<'a, T, I> AttentionViews<'a, T, I> {
     /// The views that every call has.
-    pub fn new([queries, keys, values]: [View<'a, T>; 3], output: ViewMut<'a, T>) -> Self {
+    pub fn new([queries, keys, values]: [I; 3], output: ViewMut<'a, T>) -> Self {
         Self { queries, keys, values, output, log_sum_exp: None, extras: AttentionExtras::NONE }
     }
 }
@@ -66,7 +67,7 @@ impl<T> AttentionExtras<'_, T> {
 }
 
 impl<T: Element> AttentionExtras<'_, T> {
-    pub(super) fn add_to<'b, 'p>(self, binder: &'b mut Binder<'p>) -> Result<&'b mut Binder<'p>> {
+    pub(crate) fn add_to<'b, 'p>(self, binder: &'b mut Binder<'p>) -> Result<&'b mut Binder<'p>> {
         binder
             .add_some(Role::QueryOffsets, self.query_offsets)?
             .add_some(Role::KeyOffsets, self.key_offsets)?
@@ -135,7 +136,7 @@ pub fn attention<T: Element>(stream: &Stream, descriptor: Attention, inputs: [Vi
     Ok(output)
 }
 
-pub(super) fn require_dtype<T: Element>(binder: &Binder<'_>, dtype: Dtype) -> Result<()> {
+pub(crate) fn require_dtype<T: Element>(binder: &Binder<'_>, dtype: Dtype) -> Result<()> {
     if T::DTYPE != dtype {
         return Err(binder.refuse(Role::Output, format!("is {:?}, but the plan is for {dtype:?}", T::DTYPE)));
     }

@@ -3,10 +3,11 @@ use flashweld_core::{op::Op, operand::Role};
 use super::attention::require_dtype;
 use crate::{AttentionBackward, AttentionExtras, Device, Element, Plan, Result, Stream, View, ViewMut, Workspace};
 
-/// What an [`AttentionBackward`] reads and writes. Each `Option` is `Some` exactly when the descriptor uses it.
-pub struct BackwardViews<'a, T> {
+/// What an [`AttentionBackward`] reads and writes. Each `Option` is `Some` exactly when the descriptor uses it. `I` is a
+/// view of floats, or an [`crate::Operand`] for [`crate::QuantizedBackward`].
+pub struct BackwardViews<'a, T, I = View<'a, T>> {
     /// The queries, keys and values of the forward call.
-    pub inputs: [View<'a, T>; 3],
+    pub inputs: [I; 3],
     /// Its optional inputs, with the same seed.
     pub extras: AttentionExtras<'a, T>,
     /// The output that it wrote.
@@ -23,10 +24,10 @@ pub struct BackwardViews<'a, T> {
     pub sink_gradient: Option<ViewMut<'a, f32>>,
 }
 
-impl<'a, T> BackwardViews<'a, T> {
+impl<'a, T, I> BackwardViews<'a, T, I> {
     /// The views that every call has.
     pub fn new(
-        inputs: [View<'a, T>; 3],
+        inputs: [I; 3],
         (output, log_sum_exp): (View<'a, T>, View<'a, f32>),
         output_gradient: View<'a, T>,
         gradients: [ViewMut<'a, T>; 3],

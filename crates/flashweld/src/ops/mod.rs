@@ -12,6 +12,7 @@ mod scan;
 mod tokens;
 
 pub use activations::{Cast, Input, Quantize, RmsNorm};
+pub(crate) use attention::require_dtype;
 pub use attention::{AttentionExtras, AttentionViews, MergeAttention, attention};
 pub use backward::BackwardViews;
 pub use decode_attention::{DecodeAttention, PagedKv, Pools};
