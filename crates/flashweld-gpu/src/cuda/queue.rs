@@ -59,7 +59,7 @@ impl CudaQueue {
         // SAFETY: a tensor map is plain data, for which zeros are valid.
         let mut maps: [sys::CUtensorMap; TENSOR_MAPS] = unsafe { std::mem::zeroed() };
         for (map, description) in maps.iter_mut().zip(&launch.tensor_maps) {
-            encode(map, description, operands[description.role].address())?;
+            encode(map, description, launch.span(description.role, operands).address())?;
         }
         let mut parameters = [null_mut::<c_void>(); MAX_ARGUMENTS + 2];
         let pointers = ((!launch.tensor_maps.is_empty()).then_some(maps.as_mut_ptr().cast()).into_iter())

@@ -18,6 +18,7 @@ pub mod operands;
 pub mod pipe;
 pub mod project;
 pub mod ptx;
+pub mod quantized;
 pub mod rows;
 pub mod sample;
 pub mod scan;

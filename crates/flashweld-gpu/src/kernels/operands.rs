@@ -56,7 +56,7 @@ impl Setting {
 }
 
 /// The words that a launch passes for its settings.
-pub const SETTINGS: usize = 48;
+pub const SETTINGS: usize = 60;
 
 /// One buffer argument of a kernel.
 #[derive(Debug, Clone, Copy)]

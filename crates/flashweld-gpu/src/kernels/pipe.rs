@@ -82,9 +82,14 @@ impl Pipe {
         self.barriers + self.stage(count) * BARRIER_PAIR_BYTES as u32
     }
 
+    /// The stage's number.
+    pub fn index(&self) -> u32 {
+        self.stage(self.count[0])
+    }
+
     /// Where the stage is in the pipe's memory.
     pub fn offset(&self) -> u32 {
-        self.stage(self.count[0]) * comptime![self.shape.stage_bytes as u32]
+        self.index() * comptime![self.shape.stage_bytes as u32]
     }
 
     pub fn address(&self) -> u32 {

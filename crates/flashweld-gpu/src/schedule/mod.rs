@@ -5,7 +5,6 @@ mod decode_attention;
 mod project;
 mod streaming;
 mod tiled;
-mod tiles;
 
 use std::sync::Arc;
 
@@ -63,6 +62,8 @@ pub struct Launch {
     pub tensor_maps: Vec<TensorMap>,
     /// Operands that the kernel finds in the scratch memory, not among the call's.
     redirected: Vec<(Role, Scratch)>,
+    /// Those that the call has under another role.
+    aliases: Vec<(Role, Role)>,
 }
 
 /// An operand of 16-bit elements as a tensor of four dimensions, the innermost first.
@@ -93,6 +94,7 @@ impl Launch {
             settings: [0; SETTINGS],
             tensor_maps: Vec::new(),
             redirected: Vec::new(),
+            aliases: Vec::new(),
         };
         launch.with(Setting::Cubes, cubes as u32).with(Setting::Tokens, tokens as u32)
     }
@@ -129,7 +131,7 @@ impl Launch {
     pub fn span(&self, role: Role, operands: &Operands) -> Span {
         match self.redirected.iter().find(|(redirected, _)| *redirected == role) {
             Some((_, scratch)) => operands[Role::Scratch].part(scratch.offset, scratch.bytes),
-            None => operands[role].clone(),
+            None => operands[self.aliases.iter().find(|(alias, _)| *alias == role).map_or(role, |&(_, own)| own)].clone(),
         }
     }
 }
@@ -176,6 +178,9 @@ impl Schedule {
                     .with(Setting::NoiseKey, sampling.key()),
             ),
             Op::Attention(ref attention) => attention::schedule(attention, target),
+            Op::Backward(ref backward) => attention::backward::schedule(backward, target),
+            Op::IntegerAttention(ref integer) => attention::quantized::attend(integer, target)?,
+            Op::QuantizeTensor { shape, dtype, strides, inverse } => attention::quantized::convert(shape, dtype, strides, inverse, target),
             Op::Merge { dtype, rows, dim } => attention::merge(dtype, rows, dim, target),
             Op::Scan { .. } => Self::single(Launch::new(Scan { target }, SCAN_OUTPUTS, tokens)),
         })

@@ -7,8 +7,16 @@
 //!
 //! Values too wide for a lane's registers are cut into *slices*, and few queries cut their keys into *splits*. Each
 //! slice and split of a tile is one *item* of work.
+//!
+//! The backward pass is two or three more [passes](Pass) of the same machinery, each of which owns its outputs, so no sums
+//! meet across cubes. Those for the keys and values are *transposed*: their launch swaps the two sides, so that a tile's
+//! "queries" are keys and its "keys" are queries.
 
+pub mod deltas;
+mod dropout;
+mod gradient;
 mod hopper;
+mod integer;
 pub mod merge;
 mod mma;
 mod naive;
@@ -17,12 +25,14 @@ mod portable;
 mod scores;
 pub mod sizes;
 mod softmax;
+pub mod terms;
 mod tile;
 
 use cubecl::prelude::*;
 use flashweld_core::attention::{Attention, Dtype, Keys, MaskKind, Queries};
 
-pub use self::hopper::TENSOR_MAPS;
+pub use self::{hopper::TENSOR_MAPS, integer::{Integer, KeyMeans}};
+use self::sizes::Tensor;
 use super::Program;
 use crate::Target;
 
@@ -45,13 +55,19 @@ pub struct Variant {
     pub qk_dim: usize,
     pub v_dim: usize,
     pub packed_queries: bool,
+    /// Whether the rows have lengths on the device, as padded keys do once they are transposed.
+    pub padded_queries: bool,
     pub storage: Storage,
     pub positive_scale: bool,
     pub soft_cap: bool,
     pub alibi: bool,
     pub sinks: bool,
     pub mask: Option<MaskKind>,
+    pub dropout: bool,
     pub log_sum_exp: bool,
+    pub bias_gradient: bool,
+    /// With matrix instructions, `qk_dim` then counts pairs of codes.
+    pub integer: Option<Integer>,
 }
 
 impl Variant {
@@ -62,6 +78,7 @@ impl Variant {
             qk_dim,
             v_dim,
             packed_queries: matches!(attention.queries, Queries::Packed(_)),
+            padded_queries: false,
             storage: match attention.keys {
                 Keys::Each(_) => Storage::Each,
                 Keys::Padded(_) => Storage::Padded,
@@ -73,7 +90,10 @@ impl Variant {
             alibi,
             sinks,
             mask: attention.mask.map(|mask| mask.kind),
+            dropout: attention.dropout.is_some(),
             log_sum_exp,
+            bias_gradient: false,
+            integer: None,
         }
     }
 
@@ -88,6 +108,32 @@ impl Variant {
     /// Whether the scale, or the cap, can wait for the exponential, where it costs nothing.
     pub fn defers_scale(&self) -> bool {
         (self.positive_scale || self.soft_cap) && !self.alibi && !self.has_bias()
+    }
+}
+
+/// What a kernel computes: the output, or the gradients that it is named for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Pass {
+    Forward,
+    Queries,
+    Keys,
+    Values,
+    KeysAndValues,
+}
+
+impl Pass {
+    pub fn is_transposed(self) -> bool {
+        !matches!(self, Self::Forward | Self::Queries)
+    }
+
+    /// Whether it multiplies a [partner](Tensor::Partner) by the values, and so has the gradients of the scores.
+    pub fn has_partner(self) -> bool {
+        !matches!(self, Self::Forward | Self::Values)
+    }
+
+    /// Whether it multiplies the probabilities by the values.
+    pub fn mixes_values(self) -> bool {
+        !matches!(self, Self::Queries | Self::Keys)
     }
 }
 
@@ -111,15 +157,17 @@ pub enum Level {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Flash {
     pub variant: Variant,
+    pub pass: Pass,
     pub level: Level,
     /// The groups of 32 units that compute, and the subtiles of each.
     pub warps: usize,
     pub subtiles: usize,
     /// The keys of a block.
     pub block: usize,
-    /// The value dimensions of a slice, a multiple of 16.
+    /// The output dimensions of a slice, a multiple of 16.
     pub slice: usize,
     pub pipelined: bool,
+    pub knob: usize,
     pub target: Target,
 }
 
@@ -130,7 +178,31 @@ impl Flash {
     }
 
     pub fn slices(&self) -> usize {
-        self.variant.v_dim.div_ceil(self.slice)
+        self.dims(Tensor::Output).div_ceil(self.slice)
+    }
+
+    /// The elements of a tensor's row.
+    pub fn dims(&self, tensor: Tensor) -> usize {
+        match tensor {
+            Tensor::Queries | Tensor::Keys => self.variant.qk_dim,
+            Tensor::Output if self.pass.has_partner() => self.variant.qk_dim,
+            _ => self.variant.v_dim,
+        }
+    }
+
+    /// Whether an item needs only its own slice of a tensor.
+    pub fn is_sliced(&self, tensor: Tensor) -> bool {
+        tensor == Tensor::Output || tensor == Tensor::Values && !self.pass.has_partner()
+    }
+
+    /// The columns that an item holds of a tensor, with padding.
+    pub fn width(&self, tensor: Tensor) -> usize {
+        match tensor {
+            _ if self.is_sliced(tensor) => self.slice,
+            Tensor::Keys if self.pass.has_partner() => self.slices() * self.slice,
+            Tensor::Partner if !self.pass.has_partner() => 0,
+            _ => self.dims(tensor).next_multiple_of(16),
+        }
     }
 
     /// The steps of 16 dimensions in a dot product.
@@ -191,7 +263,7 @@ impl Program for Flash {
     }
 
     fn tensor_maps(&self) -> usize {
-        if matches!(self.level, Level::Hopper { .. }) { TENSOR_MAPS } else { 0 }
+        if matches!(self.level, Level::Hopper { .. }) { TENSOR_MAPS - usize::from(!self.pass.has_partner()) } else { 0 }
     }
 
     fn expand(&self, scope: &Scope) {

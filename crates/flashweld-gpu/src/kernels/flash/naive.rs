@@ -5,6 +5,7 @@ use flashweld_core::operand::Role;
 
 use super::{
     Flash,
+    dropout::keeps,
     output::store_log_sum_exp,
     scores::Row,
     sizes::{Size, Tensor, size},
@@ -50,6 +51,9 @@ pub fn attend(#[comptime] config: Flash) {
         for key in range_stepped(unit(), tile.keys, units) {
             scores[start + key] = probability(scores[start + key], level, config);
             own_sum += scores[start + key];
+            if variant.dropout {
+                scores[start + key] = select(keeps(&row, key, config), scores[start + key], 0.0f32);
+            }
         }
         let sum = across_cube(own_sum, &mut planes, Reduce::Sum, config.target);
         let (factor, denominator) = close_row(&tile, &row, level, sum, config);

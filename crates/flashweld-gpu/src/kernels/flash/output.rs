@@ -60,36 +60,19 @@ pub fn store_tile(
         let row = rows.index(index);
         let sum = across_lanes::<f32>(softmax.sums[index], 1usize, 4usize, Reduce::Sum);
         let (factor, denominator) = close_row(tile, row, softmax.levels[index], sum, config);
-        // A row that sees nothing gets zeros even if the values that it was multiplied with are not finite.
-        let mut values = Array::<f32>::new(comptime![config.slice / 4]);
-        #[unroll]
-        for own in 0..comptime![config.slice / 4] {
-            values[own] =
-                outputs[comptime![index / 2 * config.slice / 2 + own / 2 * 4 + index % 2 * 2 + own % 2]] * factor;
-        }
-        if sum == 0.0 {
-            #[unroll]
-            for own in 0..comptime![config.slice / 4] {
-                values[own] = 0.0;
-            }
-        }
+        let values = row_values(outputs, factor, sum == 0.0, index, config.slice);
         let writes_statistic = row.live && tile.first_dim + lane_column() == 0;
         if size(Size::Splits) > 1 {
             let token = tile.token(row.query, config);
             let record = first_record(token, row.head, variant) + tile.split * comptime![variant.record()];
-            store_elements(Role::Scratch, record, tile, row.live, &values, comptime![Dtype::F32], config);
+            store_elements(Role::Scratch, record, tile, row.live, &values, comptime![Dtype::F32], Tensor::Output, config);
             if writes_statistic {
                 let mut scratch = operand::<f32>(Role::Scratch);
                 scratch[record + variant.v_dim] = denominator.level;
                 scratch[record + variant.v_dim + 1] = denominator.sum;
             }
         } else {
-            let start = tile.query_row(Tensor::Output, row.query, row.head);
-            if comptime![config.has_matrices()] {
-                store_vectors(start, tile, row.live, &values, config);
-            } else {
-                store_elements(Role::Output, start, tile, row.live, &values, variant.dtype, config);
-            }
+            store_row(tile, row, &values, Tensor::Output, config);
             if writes_statistic {
                 store_log_sum_exp(
                     tile.query_row(Tensor::LogSumExp, row.query, row.head),
@@ -102,7 +85,36 @@ pub fn store_tile(
     }
 }
 
+/// A lane's columns of its `index`-th row, times `factor`. A row that sees nothing gets zeros, even if what it was
+/// multiplied with is not finite.
 #[cube]
+pub fn row_values(sums: &Array<f32>, factor: f32, empty: bool, #[comptime] index: usize, #[comptime] width: usize) -> Array<f32> {
+    let mut values = Array::<f32>::new(comptime![width / 4]);
+    #[unroll]
+    for own in 0..comptime![width / 4] {
+        values[own] = sums[comptime![index / 2 * width / 2 + own / 2 * 4 + index % 2 * 2 + own % 2]] * factor;
+    }
+    if empty {
+        #[unroll]
+        for own in 0..comptime![width / 4] {
+            values[own] = 0.0;
+        }
+    }
+    values
+}
+
+#[cube]
+pub fn store_row(tile: &Tile, row: &Row, values: &Array<f32>, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+    let start = tile.query_row(tensor, row.query, row.head);
+    if comptime![config.has_matrices()] {
+        store_vectors(start, tile, row.live, values, tensor, config);
+    } else {
+        store_elements(comptime![tensor.role()], start, tile, row.live, values, config.variant.dtype, tensor, config);
+    }
+}
+
+#[cube]
+#[allow(clippy::too_many_arguments)]
 fn store_elements(
     #[comptime] role: Role,
     start: usize,
@@ -110,13 +122,15 @@ fn store_elements(
     live: bool,
     values: &Array<f32>,
     #[comptime] dtype: Dtype,
+    #[comptime] tensor: Tensor,
     #[comptime] config: Flash,
 ) {
+    let (width, dims) = comptime![(config.width(tensor), config.dims(tensor))];
     if live {
         #[unroll]
-        for own in 0..comptime![config.slice / 4] {
+        for own in 0..comptime![width / 4] {
             let dim = tile.first_dim + lane_column() + comptime![own / 2 * 8 + own % 2];
-            if comptime![config.variant.v_dim % config.slice == 0] || dim < config.variant.v_dim {
+            if comptime![dims % width == 0] || dim < dims {
                 store_element(role, start + dim, values[own], dtype);
             }
         }
@@ -125,19 +139,20 @@ fn store_elements(
 
 /// Four lanes trade their columns, so that each writes 16 bytes.
 #[cube]
-fn store_vectors(start: usize, tile: &Tile, live: bool, values: &Array<f32>, #[comptime] config: Flash) {
-    let mut output = operand::<U4>(Role::Output);
+fn store_vectors(start: usize, tile: &Tile, live: bool, values: &Array<f32>, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+    let (width, dims) = comptime![(config.width(tensor), config.dims(tensor))];
+    let mut output = operand::<U4>(comptime![tensor.role()]);
     #[unroll]
-    for group in 0..comptime![config.slice.div_ceil(32)] {
+    for group in 0..comptime![width.div_ceil(32)] {
         let mut words = U4::new(0u32);
         #[unroll]
-        for word in 0..comptime![((config.slice - 32 * group) / 8).min(4)] {
+        for word in 0..comptime![((width - 32 * group) / 8).min(4)] {
             let at = comptime![8 * group + 2 * word];
             words.insert(word, ptx::pack_pair(values[at], values[comptime![at + 1]], config.variant.dtype));
         }
         let vector = transpose_in_fours(words);
         let within = comptime![32 * group] + unit() % 4 * 8;
-        if live && within < config.slice && tile.first_dim + within < config.variant.v_dim {
+        if live && within < width && tile.first_dim + within < dims {
             output[(start + tile.first_dim) / 8 + within / 8] = vector;
         }
     }

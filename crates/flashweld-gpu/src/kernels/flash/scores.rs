@@ -9,7 +9,7 @@ use flashweld_core::{
 use half::f16;
 
 use super::{
-    Flash, place,
+    Flash, dropout::head_word, place,
     sizes::{Size, size},
     tile::{Tile, lane_column, lane_row, visible},
 };
@@ -34,6 +34,7 @@ pub struct Row {
     own_key: i32,
     slope: f32,
     mask_start: usize,
+    pub head_word: u32,
 }
 
 #[cube]
@@ -61,6 +62,19 @@ fn tanh(x: f32, #[comptime] config: Flash) -> f32 {
     }
 }
 
+/// A product's score as a share of the soft cap.
+#[cube]
+fn squash(product: f32, #[comptime] config: Flash) -> f32 {
+    tanh(product * (real_setting(Setting::Real) / outer_scale(config)), config)
+}
+
+/// The soft cap's derivative at a product's scaled score.
+#[cube]
+pub fn cap_slope(product: f32, #[comptime] config: Flash) -> f32 {
+    let share = squash(product, config);
+    fma(-share, share, 1.0f32)
+}
+
 #[cube]
 impl Row {
     pub fn new(tile: &Tile, row: usize, #[comptime] config: Flash) -> Row {
@@ -74,14 +88,20 @@ impl Row {
         let mask_start = tile.batch * mask_stride(0usize)
             + head * mask_stride(1usize)
             + min(query, size(Size::MaskQueries) - 1) * mask_stride(2usize);
-        Row { query, head, live, first_key, seen: end_key - first_key, own_key, slope, mask_start }
+        let seen = select(comptime![!config.variant.padded_queries] || query < tile.length, end_key - first_key, 0usize);
+        let head_word = if config.variant.dropout { head_word(tile.batch, head) } else { 0u32.runtime() };
+        Row { query, head, live, first_key, seen, own_key, slope, mask_start, head_word }
+    }
+
+    pub fn sees_nothing(&self) -> bool {
+        self.seen == 0
     }
 
     /// The steps that need no mask, for the key `column` past `base`.
     pub fn scaled(&self, product: f32, base: usize, #[comptime] column: usize, #[comptime] config: Flash) -> f32 {
         let mut score = product;
         if config.variant.soft_cap {
-            score = tanh(score * (real_setting(Setting::Real) / outer_scale(config)), config);
+            score = squash(score, config);
         }
         if comptime![!config.variant.defers_scale()] {
             score *= outer_scale(config);
@@ -125,7 +145,8 @@ pub fn lane_rows(tile: &Tile, #[comptime] config: Flash) -> Sequence<Row> {
 impl Flash {
     /// The loads of eight keys of the mask that each lane makes for a block, if the level reads it that way.
     fn mask_loads(&self) -> usize {
-        if self.has_matrices() && self.variant.mask.is_some() { self.lane_rows() * self.block / 32 } else { 0 }
+        let wide = self.has_matrices() && !self.pass.is_transposed() && self.block % 32 == 0;
+        if wide && self.variant.mask.is_some() { self.lane_rows() * self.block / 32 } else { 0 }
     }
 }
 

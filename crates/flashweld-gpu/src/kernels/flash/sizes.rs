@@ -5,7 +5,7 @@ use flashweld_core::operand::Role;
 
 use crate::kernels::operands::{Setting, setting};
 
-/// A tensor, in the order of `Attention::extents`.
+/// A tensor as a kernel sees it. The first five are in the order of `Attention::extents`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Tensor {
     Queries,
@@ -13,11 +13,25 @@ pub enum Tensor {
     Values,
     Output,
     LogSumExp,
+    /// What stays in shared memory beside the queries, and is multiplied by the values: the output's gradient.
+    Partner,
+    /// The values' gradient, in a pass that also has the keys'.
+    SecondOutput,
 }
 
 impl Tensor {
     pub const fn role(self) -> Role {
-        [Role::Input, Role::Keys, Role::Values, Role::Output, Role::LogSumExp][self as usize]
+        [Role::Input, Role::Keys, Role::Values, Role::Output, Role::LogSumExp, Role::Gradient(3), Role::Gradient(2)][self as usize]
+    }
+
+    /// Whether it has a tile's rows, not a block's.
+    pub const fn is_resident(self) -> bool {
+        !matches!(self, Self::Keys | Self::Values)
+    }
+
+    /// What a resident tensor is multiplied by.
+    pub const fn streamed(self) -> Self {
+        if matches!(self, Self::Queries) { Self::Keys } else { Self::Values }
     }
 }
 
@@ -47,6 +61,18 @@ pub enum Size {
     BottomRight,
     /// f32.
     SoftCap,
+    /// Dropout's least hash that is kept, and the f32 that makes up for the others.
+    DropThreshold,
+    KeptFactor,
+    /// The query heads that a transposed tile is seen by, one after another.
+    Fold,
+    /// The heads and the tokens of the columns' [terms](super::terms).
+    TermHeads,
+    TermTokens,
+    /// The tokens that share a mean, and how many means the queries have.
+    CentredQueries,
+    CentredKeys,
+    QueryBlocks,
     MaskQueries,
     MaskKeys,
     /// Whether the mask's keys are adjacent, and its rows start at multiples of eight of them.

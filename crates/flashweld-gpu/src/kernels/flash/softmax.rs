@@ -9,7 +9,7 @@ use cubecl::prelude::*;
 use flashweld_core::operand::Role;
 
 use super::{
-    Flash, place,
+    Flash, dropout::kept_factor, integer::level_shift, place,
     scores::{Row, outer_scale},
     tile::Tile,
 };
@@ -17,7 +17,7 @@ use crate::Target;
 use crate::kernels::{
     U4,
     collective::{Reduce, across_lanes, filled, minus_infinity},
-    operands::read,
+    operands::{Setting, read, real_setting},
     ptx,
 };
 
@@ -27,13 +27,13 @@ const HEADROOM: f32 = 8.0;
 const LARGE_EXPONENT: f32 = 512.0;
 
 #[cube]
-fn exp2(x: f32, #[comptime] config: Flash) -> f32 {
+pub fn exp2(x: f32, #[comptime] config: Flash) -> f32 {
     if comptime![config.target.cuda.is_some()] { ptx::fast_exp2(x) } else { (x * LN_2).exp() }
 }
 
 /// What scores and levels must still be multiplied by.
 #[cube]
-fn deferred_scale(#[comptime] config: Flash) -> f32 {
+pub fn deferred_scale(#[comptime] config: Flash) -> f32 {
     if comptime![config.variant.defers_scale()] { outer_scale(config) } else { 1.0f32.runtime() }
 }
 
@@ -66,7 +66,10 @@ impl Denominator {
 /// Adds the sink to a row's whole sum. Returns what its outputs are multiplied by, and its denominator.
 #[cube]
 pub fn close_row(tile: &Tile, row: &Row, level: f32, sum: f32, #[comptime] config: Flash) -> (f32, Denominator) {
-    let own = level * deferred_scale(config);
+    let mut own = level * deferred_scale(config);
+    if comptime![config.variant.integer.is_some()] {
+        own = fma(level_shift(tile, row, config), real_setting(Setting::Real), own);
+    }
     let mut top = own;
     let mut share = 1.0f32;
     let mut total = sum;
@@ -78,7 +81,7 @@ pub fn close_row(tile: &Tile, row: &Row, level: f32, sum: f32, #[comptime] confi
             total = fma(sum, share, (sink - finite(top, config)).exp());
         }
     }
-    (select(sum == 0.0, 0.0f32, share / total), Denominator { level: top, sum: total })
+    (select(sum == 0.0, 0.0f32, share / total * kept_factor(config)), Denominator { level: top, sum: total })
 }
 
 /// The level of each of a lane's rows, and its sum over the lane's own columns.

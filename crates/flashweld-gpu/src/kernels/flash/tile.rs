@@ -24,6 +24,8 @@ pub struct Tile {
     /// The sequence's first token and its length, among the queries and among the keys.
     pub query_start: usize,
     pub queries: usize,
+    /// The queries that are not padding.
+    pub length: usize,
     pub key_start: usize,
     pub keys: usize,
     /// The key that is query 0's own.
@@ -73,7 +75,7 @@ pub fn visible(own: i32, keys: usize) -> (usize, usize) {
 
 #[cube]
 impl Tile {
-    /// Within a section of lanes the last tiles come first, since under a causal mask they are the longest.
+    /// Within a section of lanes the tiles come first that are the longest under a causal mask.
     pub fn new(item: usize, #[comptime] config: Flash) -> Tile {
         let variant = comptime![config.variant];
         let slices = comptime![config.slices()];
@@ -83,7 +85,10 @@ impl Tile {
         let first_lane = number / (size(Size::Section) * tiles) * size(Size::Section);
         let lanes = min(size(Size::Section), size(Size::Lanes) - first_lane);
         let lane = first_lane + (number - first_lane * tiles) % lanes;
-        let mut tile = tiles - 1 - (number - first_lane * tiles) / lanes;
+        let mut tile = (number - first_lane * tiles) / lanes;
+        if comptime![!config.pass.is_transposed()] {
+            tile = tiles - 1 - tile;
+        }
 
         let mut batch = lane * size(Size::Pack) / size(Size::Heads);
         let first_head = lane * size(Size::Pack) % size(Size::Heads);
@@ -107,13 +112,14 @@ impl Tile {
         }
 
         let first_query = min(tile, queries / size(Size::TileQueries) + 1) * size(Size::TileQueries);
-        let shift = (keys as i32 - queries as i32) * size(Size::BottomRight) as i32;
+        let length = if variant.padded_queries { min(queries, read::<u32>(Role::KeyLengths, batch) as usize) } else { queries };
+        let shift = (keys as i32 - length as i32) * size(Size::BottomRight) as i32;
         let (first_key, _) = visible(first_query as i32 + shift, keys);
         let (_, end_key) = visible(min(first_query + size(Size::TileQueries), queries) as i32 - 1 + shift, keys);
         let end_block = (end_key + comptime![config.block - 1]) / config.block;
         let share = (end_block - min(first_key / config.block, end_block) + splits - 1) / splits;
         let first_block = first_key / config.block + split * share;
-        let sees_keys = first_block < end_block;
+        let sees_keys = first_block < end_block && first_query < length;
         Tile {
             batch,
             first_head,
@@ -121,6 +127,7 @@ impl Tile {
             first_query,
             query_start,
             queries,
+            length,
             key_start,
             keys: select(sees_keys, keys, 0usize),
             shift,
@@ -132,6 +139,27 @@ impl Tile {
                 select(sees_keys, min(share, end_block - first_block), 1usize),
                 0usize,
             ),
+        }
+    }
+
+    /// The tile as one of its [`folded_heads`] sees it.
+    pub fn for_head(&self, index: usize, #[comptime] config: Flash) -> Tile {
+        let (transposed, head) = (comptime![config.pass.is_transposed()], self.first_head * folded_heads(config) + index);
+        Tile {
+            batch: self.batch,
+            first_head: head,
+            kv_head: if transposed { head } else { self.kv_head },
+            first_query: self.first_query,
+            query_start: self.query_start,
+            queries: self.queries,
+            length: self.length,
+            key_start: self.key_start,
+            keys: self.keys,
+            shift: self.shift,
+            first_dim: self.first_dim,
+            split: self.split,
+            first_block: self.first_block,
+            blocks: self.blocks,
         }
     }
 
@@ -160,7 +188,7 @@ impl Tile {
         row: usize,
         #[comptime] config: Flash,
     ) -> (usize, bool) {
-        if comptime![tensor == Tensor::Queries] {
+        if comptime![tensor.is_resident()] {
             let (query, head, live) = self.locate(row);
             (self.query_row(tensor, query, head), live)
         } else {
@@ -185,6 +213,12 @@ impl Tile {
         let (batch, token) = self.key_place(key, config);
         row_start(tensor, batch, token, self.kv_head)
     }
+}
+
+/// The heads whose blocks a tile goes through. Keys get gradients from all the query heads of their group.
+#[cube]
+pub fn folded_heads(#[comptime] config: Flash) -> usize {
+    if comptime![config.pass.is_transposed()] { size(Size::Fold) } else { 1usize.runtime() }
 }
 
 /// The row of the tile that is this lane's `index`-th.

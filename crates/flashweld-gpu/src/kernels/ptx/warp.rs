@@ -33,6 +33,15 @@ pub fn mma(a: U4, b: U2, c: F4, #[comptime] dtype: Dtype) -> F4 {
     d
 }
 
+/// The same for signed bytes, of which a word holds four, with sums in i32.
+#[cube]
+pub fn mma_bytes(a: U4, b: U2, c: U4) -> U4 {
+    let (a, b, c) = (now::<U4>(a), now::<U2>(b), now::<U4>(c));
+    let d: U4;
+    gpu_asm!("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {}, {}, {}, {};", out(_) d, in(_) a, in(_) b, in(_) c, options(nomem));
+    d
+}
+
 /// Transposes an 8 × 8 matrix of 16-bit elements, of which lane `4 * g + t` holds row `g` at columns `2t`, `2t + 1`.
 #[cube]
 pub fn transpose_8x8(pair: u32) -> u32 {

@@ -80,8 +80,27 @@ pub fn advance(tile: U2, #[comptime] bytes: usize) -> U2 {
     vector2::<u32>(tile.extract(0usize) + comptime![bytes as u32 >> 4], tile.extract(1usize))
 }
 
-fn instruction(sums: Registers, dtype: Dtype) -> String {
-    format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.{1}.{1} {2}", 2 * sums.len, suffix(dtype), sums.list())
+/// What is multiplied.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Product {
+    Floats(Dtype),
+    /// Signed bytes, two in place of each 16-bit element. The sums are i32.
+    Bytes,
+}
+
+impl Product {
+    fn instruction(self, sums: Registers) -> String {
+        let kind = match self {
+            Self::Floats(dtype) => format!("k16.f32.{0}.{0}", suffix(dtype)),
+            Self::Bytes => "k32.s32.s8.s8".into(),
+        };
+        format!("wgmma.mma_async.sync.aligned.m64n{}{kind} {}", 2 * sums.len, sums.list())
+    }
+
+    /// The last operands: whether to add, and for floats their signs and `transposes`.
+    fn flags(self, add: bool, transposes: &str) -> String {
+        if self == Self::Bytes { format!("{}", add as u32) } else { format!("{}, 1, 1, {transposes}", add as u32) }
+    }
 }
 
 /// Starts `sums = a × b`, or `+=`. `a` is 64 × 16 in registers, each warp's as for `mma`. The tile `b` has a row for
@@ -93,31 +112,30 @@ pub fn multiply(
     b: U2,
     #[comptime] add: bool,
     #[comptime] transposed: bool,
-    #[comptime] dtype: Dtype,
+    #[comptime] product: Product,
 ) {
     let a = now::<U4>(a);
     let b = now::<U2>(b);
     gpu_asm!(
-        "{{ .reg .b64 b; mov.b64 b, {}; {}, {}, b, {}, 1, 1, {}; }}",
+        "{{ .reg .b64 b; mov.b64 b, {}; {}, {}, b, {}; }}",
         in(_) b,
-        const instruction(sums, dtype),
+        const product.instruction(sums),
         in(_) a,
-        const add as u32,
-        const transposed as u32
+        const product.flags(add, if transposed { "1" } else { "0" })
     );
 }
 
 /// The same with `a` in shared memory too.
 #[cube]
-pub fn multiply_tiles(#[comptime] sums: Registers, a: U2, b: U2, #[comptime] add: bool, #[comptime] dtype: Dtype) {
+pub fn multiply_tiles(#[comptime] sums: Registers, a: U2, b: U2, #[comptime] add: bool, #[comptime] product: Product) {
     let a = now::<U2>(a);
     let b = now::<U2>(b);
     gpu_asm!(
-        "{{ .reg .b64 a, b; mov.b64 a, {}; mov.b64 b, {}; {}, a, b, {}, 1, 1, 0, 0; }}",
+        "{{ .reg .b64 a, b; mov.b64 a, {}; mov.b64 b, {}; {}, a, b, {}; }}",
         in(_) a,
         in(_) b,
-        const instruction(sums, dtype),
-        const add as u32
+        const product.instruction(sums),
+        const product.flags(add, "0, 0")
     );
 }
 

@@ -14,7 +14,7 @@ use crate::kernels::{
     pipe::Pipe,
     ptx::{
         self,
-        warpgroup::{self, BOX_COLUMNS, ROW_BYTES},
+        warpgroup::{self, BOX_COLUMNS, Product, ROW_BYTES},
     },
 };
 
@@ -174,7 +174,7 @@ fn start_wgmmas(left: &Array<U4>, stage: u32, #[comptime] first_column: usize, #
         let b =
             warpgroup::advance(right, comptime![column / BOX_COLUMNS * config.box_bytes() + column % BOX_COLUMNS * 2]);
         let registers = comptime![config.sum_registers(index % config.slabs)];
-        warpgroup::multiply(registers, left[index], b, true, false, config.operand.dtype);
+        warpgroup::multiply(registers, left[index], b, true, false, comptime![Product::Floats(config.operand.dtype)]);
     }
     warpgroup::commit();
 }

@@ -16,6 +16,24 @@ use crate::kernels::{
 
 const TILE_WORDS: usize = 16;
 
+impl Flash {
+    /// Where a resident tensor starts in the queries' stage.
+    pub fn resident_offset(&self, tensor: Tensor) -> usize {
+        let boxes = if tensor == Tensor::Partner { self.width(Tensor::Queries).div_ceil(BOX_COLUMNS) } else { 0 };
+        boxes * self.tile_rows() * ROW_BYTES
+    }
+
+    /// The bytes of the columns' terms that go with each stage of a tensor. They go with the one that is held until they are used.
+    pub fn term_bytes(&self, tensor: Tensor) -> usize {
+        let carrier = if self.variant.integer.is_some() { Tensor::Keys } else { Tensor::Values };
+        if tensor == carrier { self.column_terms().len() * self.block * size_of::<f32>() } else { 0 }
+    }
+
+    fn all_term_bytes(&self, stages: usize) -> usize {
+        stages * (self.term_bytes(Tensor::Keys) + self.term_bytes(Tensor::Values))
+    }
+}
+
 /// Where a pipe is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Layout {
@@ -28,11 +46,12 @@ pub struct Layout {
 
 impl Layout {
     pub fn of(tensor: Tensor, config: &Flash, stages: usize) -> Self {
-        let boxes = config.variant.qk_dim.div_ceil(BOX_COLUMNS);
-        let queries = Self { rows: config.tile_rows(), boxes, stages: 1, offset: 0, first_pair: 0 };
-        let keys = Self { rows: config.block, boxes, stages, offset: queries.end(), first_pair: 1 };
-        let boxes = config.slice.div_ceil(BOX_COLUMNS);
-        [queries, keys, Self { boxes, offset: keys.end(), first_pair: 1 + stages, ..keys }][tensor as usize]
+        let boxes = |tensor| config.width(tensor).div_ceil(BOX_COLUMNS);
+        let both = boxes(Tensor::Queries) + boxes(Tensor::Partner);
+        let queries = Self { rows: config.tile_rows(), boxes: both, stages: 1, offset: 0, first_pair: 0 };
+        let keys = Self { rows: config.block, boxes: boxes(Tensor::Keys), stages, offset: queries.end(), first_pair: 1 };
+        let values = Self { boxes: boxes(Tensor::Values), offset: keys.end(), first_pair: 1 + stages, ..keys };
+        [queries, keys, values][tensor as usize]
     }
 
     pub fn stage_bytes(&self) -> usize {
@@ -45,13 +64,14 @@ impl Layout {
 }
 
 pub fn shared_bytes(config: &Flash, stages: usize) -> usize {
-    Layout::of(Tensor::Values, config, stages).end() + SWIZZLE_BYTES
+    Layout::of(Tensor::Values, config, stages).end() + config.all_term_bytes(stages) + SWIZZLE_BYTES
 }
 
 #[derive(CubeType)]
 pub struct Memory {
     stages: u32,
     barriers: u32,
+    pub terms: u32,
     tile: Shared<[u32]>,
 }
 
@@ -60,9 +80,9 @@ impl Memory {
     /// The whole cube calls this.
     pub fn new(#[comptime] config: Flash, #[comptime] stages: usize) -> Memory {
         let (bytes, pairs) = comptime![(Layout::of(Tensor::Values, &config, stages).end(), 1 + 2 * stages)];
-        let start = ptx::shared_address::<U4>(&Shared::<[U4]>::new_aligned_slice(comptime![bytes / 16], SWIZZLE_BYTES));
+        let start = ptx::shared_address::<U4>(&Shared::<[U4]>::new_aligned_slice(comptime![(bytes + config.all_term_bytes(stages)) / 16], SWIZZLE_BYTES));
         let barriers = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * pairs]));
-        let memory = Memory { stages: start, barriers, tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize) };
+        let memory = Memory { stages: start, barriers, terms: start + comptime![bytes as u32], tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize) };
         if unit() == 0 {
             memory.pipe(Tensor::Queries, config, stages).open();
             memory.pipe(Tensor::Keys, config, stages).open();
@@ -79,8 +99,8 @@ impl Memory {
             stage_bytes: layout.stage_bytes(),
             copies: 1,
             reading_warps: config.warps,
-            // Every unit reads Q and the tile itself.
-            lanes_read: tensor == Tensor::Queries,
+            // Every unit reads Q, the tile and the terms itself.
+            lanes_read: tensor == Tensor::Queries || config.term_bytes(tensor) > 0,
             target: config.target,
         }];
         let barriers = self.barriers + comptime![(layout.first_pair * BARRIER_PAIR_BYTES) as u32];
@@ -101,6 +121,7 @@ impl Memory {
         words[8] = tile.split as u32;
         words[9] = tile.first_block as u32;
         words[10] = tile.blocks as u32;
+        words[11] = tile.length as u32;
     }
 
     /// Leaves a tile of no blocks, which ends the consumers.
@@ -119,6 +140,7 @@ impl Memory {
             first_query: self.tile[2] as usize,
             query_start: self.tile[3] as usize,
             queries: self.tile[4] as usize,
+            length: self.tile[11] as usize,
             key_start: 0usize,
             keys: plane_broadcast(self.tile[5], 0u32) as usize,
             shift: i32::reinterpret(self.tile[6]),

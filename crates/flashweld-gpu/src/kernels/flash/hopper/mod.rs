@@ -1,10 +1,10 @@
 //! The main loop on Hopper: a persistent cube with one producer warp, and one or two consumer warpgroups of 64 rows.
 //!
 //! The producer takes items from a counter, and copies Q, K and V with the tensor memory accelerator. A consumer
-//! multiplies with `wgmma`. With pipelining it starts the next block's first product together with this block's second,
-//! and does the next softmax while that runs. The consumers take turns to start theirs, so that the tensor cores always
-//! have one's products while another is in its softmax.
+//! multiplies with `wgmma`.
 
+mod backward;
+mod forward;
 mod memory;
 mod producer;
 
@@ -12,27 +12,20 @@ use cubecl::prelude::*;
 
 use self::memory::Memory;
 pub use self::memory::shared_bytes;
-use super::{
-    Flash, Storage,
-    output::store_tile,
-    scores::{Row, adjust, fetch_mask, lane_rows},
-    sizes::Tensor,
-    softmax::{Softmax, as_operands},
-    tile::Tile,
-};
+use super::{Flash, Pass, Storage, sizes::Tensor, tile::Tile};
 use crate::kernels::{
     U4,
-    collective::{filled, unit},
+    collective::unit,
     pipe::Pipe,
     ptx::{
         self,
-        warpgroup::{self, BOX_COLUMNS, ROW_BYTES, Registers, WARPGROUP},
+        warpgroup::{self, BOX_COLUMNS, Product, ROW_BYTES, Registers, WARPGROUP},
     },
 };
 
 pub const NAME: &str = "hopper_attention";
-/// The maps of Q, K and V.
-pub const TENSOR_MAPS: usize = 3;
+/// The maps of Q, K and V, and of the partner if there is one.
+pub const TENSOR_MAPS: usize = 4;
 const WARPGROUP_ROWS: usize = 64;
 /// How two consumers and the producer share the register file. One consumer needs no such care.
 const CONSUMER_REGISTERS: usize = 232;
@@ -47,7 +40,7 @@ impl Flash {
     }
 
     fn takes_turns(&self) -> bool {
-        self.pipelined && self.consumers() > 1
+        self.pipelined && self.consumers() > 1 && (self.pass == Pass::Forward || self.knob & 1 != 0)
     }
 
     fn score_registers(&self) -> Registers {
@@ -56,6 +49,18 @@ impl Flash {
 
     fn output_registers(&self) -> Registers {
         Registers::new("outputs", self.lane_outputs())
+    }
+
+    fn partner_registers(&self) -> Registers {
+        Registers::new("partners", self.lane_scores())
+    }
+
+    fn second_registers(&self) -> Registers {
+        Registers::new("seconds", self.width(Tensor::SecondOutput) / 2)
+    }
+
+    fn products(&self) -> Product {
+        if self.variant.integer.is_some() { Product::Bytes } else { Product::Floats(self.variant.dtype) }
     }
 }
 
@@ -79,8 +84,13 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
         }
         warpgroup::declare(comptime![config.score_registers()]);
         warpgroup::declare(comptime![config.output_registers()]);
+        if comptime![config.pass.has_partner()] {
+            warpgroup::declare(comptime![config.partner_registers()]);
+            warpgroup::declare(comptime![config.second_registers()]);
+        }
         let mut consumer = Consumer {
             group,
+            terms: memory.terms,
             queries: memory.pipe(Tensor::Queries, config, stages),
             keys: memory.pipe(Tensor::Keys, config, stages),
             values: memory.pipe(Tensor::Values, config, stages),
@@ -94,7 +104,11 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
             if tile.blocks == 0 {
                 break;
             }
-            consumer.run(&tile, config, queries_in_registers);
+            if comptime![config.pass == Pass::Forward] {
+                consumer.run_forward(&tile, config, queries_in_registers);
+            } else {
+                consumer.run_backward(&tile, config);
+            }
         }
     }
 }
@@ -102,6 +116,7 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
 #[derive(CubeType)]
 struct Consumer {
     group: u32,
+    terms: u32,
     queries: Pipe,
     keys: Pipe,
     values: Pipe,
@@ -109,69 +124,6 @@ struct Consumer {
 
 #[cube]
 impl Consumer {
-    fn run(&mut self, tile: &Tile, #[comptime] config: Flash, #[comptime] in_registers: bool) {
-        let mut queries = filled::<U4>(U4::new(0u32), comptime![if in_registers { config.qk_steps() } else { 1 }]);
-        if in_registers {
-            self.load_queries(&mut queries, config);
-            self.queries.release();
-        }
-        let mut probabilities = Array::<U4>::new(comptime![config.block / 16]);
-        let mut softmax = Softmax::new(config);
-        let (first, last) = (tile.first_block * config.block, (tile.first_block + tile.blocks - 1) * config.block);
-        if config.pipelined {
-            self.keys.await_full();
-            self.start_scores(&queries, config, in_registers);
-        }
-        let rows = lane_rows(tile, config);
-        #[unroll]
-        for index in 0..comptime![config.lane_outputs()] {
-            warpgroup::set(comptime![config.output_registers()], index, 0.0f32);
-        }
-
-        if config.pipelined {
-            let fetched = fetch_mask(&rows, first, config);
-            warpgroup::wait(0usize);
-            as_operands(
-                &self.take_scores(&rows, &fetched, &mut softmax, first, last, config, in_registers),
-                &mut probabilities,
-                config,
-            );
-            self.values.await_full();
-            for key in range_stepped(first + config.block, last + 1, config.block) {
-                let fetched = fetch_mask(&rows, key, config);
-                self.keys.await_full();
-                self.await_turn(config);
-                self.start_scores(&queries, config, in_registers);
-                self.start_outputs(&probabilities, config);
-                self.pass_turn(config);
-                warpgroup::wait(1usize);
-                let next = self.take_scores(&rows, &fetched, &mut softmax, key, last, config, in_registers);
-                // This wait's branch also keeps ptxas from moving the softmax behind the next line.
-                self.values.await_following();
-                warpgroup::wait(0usize);
-                self.values.release();
-                as_operands(&next, &mut probabilities, config);
-                rescale(&softmax, config);
-            }
-            self.mix_values(&probabilities, tile, last, config);
-        } else {
-            for key in range_stepped(first, last + 1, config.block) {
-                let fetched = fetch_mask(&rows, key, config);
-                self.keys.await_full();
-                self.start_scores(&queries, config, in_registers);
-                warpgroup::wait(0usize);
-                as_operands(
-                    &self.take_scores(&rows, &fetched, &mut softmax, key, last, config, in_registers),
-                    &mut probabilities,
-                    config,
-                );
-                rescale(&softmax, config);
-                self.mix_values(&probabilities, tile, key, config);
-            }
-        }
-        store_tile(tile, &rows, &softmax, &warpgroup::get_all(comptime![config.output_registers()]), config);
-    }
-
     fn await_turn(&self, #[comptime] config: Flash) {
         if comptime![config.takes_turns()] {
             ptx::named_sync(TURNS + self.group, comptime![2 * WARPGROUP]);
@@ -187,117 +139,75 @@ impl Consumer {
         }
     }
 
-    fn load_queries(&self, queries: &mut Array<U4>, #[comptime] config: Flash) {
-        let row = UNIT_POS_X / 32 * 16 + UNIT_POS_X % 16;
-        #[unroll]
-        for step in 0..comptime![config.qk_steps()] {
-            let vector = (comptime![step as u32 % 4 * 2] + UNIT_POS_X / 16 % 2) ^ (row % 8);
-            let start = self.queries.address() + comptime![(step / 4 * config.tile_rows() * ROW_BYTES) as u32];
-            queries[step] = ptx::load_matrices(start + row * ROW_BYTES as u32 + 16 * vector, false);
-        }
+    /// Where the terms are that go with a pipe's stage.
+    fn terms_address(&self, pipe: &Pipe, #[comptime] config: Flash) -> u32 {
+        self.terms + pipe.index() * comptime![(config.term_bytes(Tensor::Keys) + config.term_bytes(Tensor::Values)) as u32]
     }
 
-    /// Starts `Q × Kᵀ`.
-    fn start_scores(&self, queries: &Array<U4>, #[comptime] config: Flash, #[comptime] in_registers: bool) {
-        let (sums, dtype) = comptime![(config.score_registers(), config.variant.dtype)];
-        let left = warpgroup::swizzled_tile(
-            self.queries.address() + self.group * comptime![(WARPGROUP_ROWS * ROW_BYTES) as u32],
-            16usize,
-        );
-        let right = warpgroup::swizzled_tile(self.keys.address(), 16usize);
+    /// Starts a resident tensor times the block of what it is multiplied by, as a group of its own.
+    fn start_dots(&self, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+        let of_queries = comptime![tensor == Tensor::Queries];
+        let sums = comptime![if of_queries { config.score_registers() } else { config.partner_registers() }];
+        let rows = self.group * comptime![(WARPGROUP_ROWS * ROW_BYTES) as u32];
+        let left = warpgroup::swizzled_tile(self.queries.address() + comptime![config.resident_offset(tensor) as u32] + rows, 16usize);
+        let right = warpgroup::swizzled_tile(if of_queries { self.keys.address() } else { self.values.address() }, 16usize);
         warpgroup::fence();
         #[unroll]
-        for step in 0..comptime![config.qk_steps()] {
-            let b = warpgroup::advance(right, comptime![step / 4 * config.block * ROW_BYTES + step % 4 * 32]);
-            if in_registers {
-                warpgroup::multiply(sums, queries[step], b, comptime![step > 0], false, dtype);
-            } else {
-                let a = warpgroup::advance(left, comptime![step / 4 * config.tile_rows() * ROW_BYTES + step % 4 * 32]);
-                warpgroup::multiply_tiles(sums, a, b, comptime![step > 0], dtype);
-            }
+        for step in 0..comptime![config.width(tensor) / 16] {
+            let a = warpgroup::advance(left, comptime![step_bytes(step, config.tile_rows())]);
+            let b = warpgroup::advance(right, comptime![step_bytes(step, config.block)]);
+            warpgroup::multiply_tiles(sums, a, b, comptime![step > 0], comptime![config.products()]);
         }
         warpgroup::commit();
     }
 
-    /// Frees what the finished first product read, and returns its probabilities.
-    #[allow(clippy::too_many_arguments)]
-    fn take_scores(
-        &mut self,
-        rows: &Sequence<Row>,
-        fetched: &Array<U4>,
-        softmax: &mut Softmax,
-        key: usize,
-        last_key: usize,
-        #[comptime] config: Flash,
-        #[comptime] in_registers: bool,
-    ) -> Array<f32> {
-        self.keys.release();
-        if comptime![!in_registers] {
-            if key == last_key {
-                self.queries.release();
-            }
-        }
-        let mut scores = warpgroup::get_all(comptime![config.score_registers()]);
-        adjust(&mut scores, rows, fetched, key, config);
-        softmax.step(&mut scores, config);
-        scores
-    }
-
-    /// Starts `O += P × V`.
-    fn start_outputs(&self, probabilities: &Array<U4>, #[comptime] config: Flash) {
-        let right = warpgroup::swizzled_tile(self.values.address(), comptime![config.block * ROW_BYTES]);
-        warpgroup::fence();
-        #[unroll]
-        for step in 0..comptime![config.block / 16] {
-            let b = warpgroup::advance(right, comptime![16 * step * ROW_BYTES]);
-            warpgroup::multiply(
-                comptime![config.output_registers()],
-                probabilities[step],
-                b,
-                true,
-                true,
-                config.variant.dtype,
-            );
-        }
-        warpgroup::commit();
-    }
-
-    /// The whole second product, of a block that may reach past its sequence. What lies there may be NaN, which a
-    /// probability of zero would not remove, so it is cleared.
-    fn mix_values(&mut self, probabilities: &Array<U4>, tile: &Tile, key: usize, #[comptime] config: Flash) {
-        self.values.await_full();
+    /// Clears the rows of the values' stage, and perhaps the keys', that are past the sequence. They may be NaN, which a
+    /// probability of zero would not remove.
+    fn clear_tail(&self, tile: &Tile, key: usize, #[comptime] keys_too: bool, #[comptime] config: Flash) {
         if comptime![config.variant.storage != Storage::Each] {
             if key + config.block > tile.keys {
-                let vectors = comptime![ROW_BYTES / 16];
-                for vector in range_stepped(
-                    (tile.keys - key) * vectors + unit() % WARPGROUP,
-                    comptime![config.block * vectors],
-                    WARPGROUP,
-                ) {
-                    #[unroll]
-                    for part in 0..comptime![config.slice.div_ceil(BOX_COLUMNS)] {
-                        ptx::clear_16_bytes(
-                            self.values.address() + (16 * vector + comptime![part * config.block * ROW_BYTES]) as u32,
-                        );
-                    }
+                clear_rows(self.values.address(), tile.keys - key, Tensor::Values, config);
+                if keys_too {
+                    clear_rows(self.keys.address(), tile.keys - key, Tensor::Keys, config);
                 }
                 ptx::publish_shared();
                 ptx::named_sync(CONSUMER_BARRIERS + self.group, WARPGROUP);
             }
         }
-        self.start_outputs(probabilities, config);
-        warpgroup::wait(0usize);
-        self.values.release();
     }
 }
 
 #[cube]
-fn rescale(softmax: &Softmax, #[comptime] config: Flash) {
-    let outputs = comptime![config.output_registers()];
-    if plane_any(softmax.has_risen(config)) {
+fn clear_rows(stage: u32, first_row: usize, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+    let vectors = comptime![ROW_BYTES / 16];
+    for vector in range_stepped(first_row * vectors + unit() % WARPGROUP, comptime![config.block * vectors], WARPGROUP) {
         #[unroll]
-        for index in 0..outputs.len {
-            warpgroup::set(outputs, index, warpgroup::get(outputs, index) * softmax.carry(index, config));
+        for part in 0..comptime![config.width(tensor).div_ceil(BOX_COLUMNS)] {
+            ptx::clear_16_bytes(stage + (16 * vector + comptime![part * config.block * ROW_BYTES]) as u32);
         }
+    }
+}
+
+/// The bytes from the start of a stage of `rows` to its `step`-th 16 columns.
+fn step_bytes(step: usize, rows: usize) -> usize {
+    step / 4 * rows * ROW_BYTES + step % 4 * 32
+}
+
+#[cube]
+fn clear_sums(#[comptime] sums: Registers) {
+    #[unroll]
+    for index in 0..sums.len {
+        warpgroup::set(sums, index, 0.0f32);
+    }
+}
+
+/// Starts `sums += weights × block`, for the block at `address`.
+#[cube]
+fn start_mixing(#[comptime] sums: Registers, weights: &Array<U4>, address: u32, #[comptime] config: Flash) {
+    let right = warpgroup::swizzled_tile(address, comptime![config.block * ROW_BYTES]);
+    #[unroll]
+    for step in 0..comptime![config.block / 16] {
+        let b = warpgroup::advance(right, comptime![16 * step * ROW_BYTES]);
+        warpgroup::multiply(sums, weights[step], b, true, true, comptime![Product::Floats(config.variant.dtype)]);
     }
 }

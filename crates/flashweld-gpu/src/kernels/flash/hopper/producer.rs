@@ -5,14 +5,16 @@ use flashweld_core::operand::Role;
 
 use super::{
     super::{
-        Flash,
+        Flash, Pass,
+        terms::column_term,
         sizes::{Size, Tensor, size},
-        tile::Tile,
+        tile::{Tile, folded_heads},
     },
-    NAME,
+    NAME, TENSOR_MAPS,
     memory::{Layout, Memory},
 };
 use crate::kernels::{
+    U4,
     collective::{cube_index, unit, vector4},
     operands::{Setting, operand, setting},
     pipe::Pipe,
@@ -40,16 +42,21 @@ pub fn produce(memory: &Memory, #[comptime] config: Flash, #[comptime] stages: u
     while item < size(Size::Items) {
         let tile = Tile::new(item, config);
         if tile.blocks > 0 {
-            let first = tile.first_block * config.block;
-            load_block(&mut keys, &tile, first, Tensor::Keys, config, stages);
-            load_queries(&mut queries, memory, &tile, config, stages);
-            for key in range_stepped(first, first + tile.blocks * config.block, config.block) {
-                // The pipelined consumers need the next keys before these values.
-                let ahead = comptime![config.pipelined as usize * config.block];
-                if key + ahead > first && key + ahead < first + tile.blocks * config.block {
-                    load_block(&mut keys, &tile, key + ahead, Tensor::Keys, config, stages);
+            let (first, end) = (tile.first_block * config.block, (tile.first_block + tile.blocks) * config.block);
+            // The pipelined forward pass needs the next keys before these values.
+            let ahead = comptime![usize::from(config.pipelined && config.pass == Pass::Forward) * config.block];
+            for head in 0..folded_heads(config) {
+                let seen = tile.for_head(head, config);
+                load_block(&mut keys, memory, &seen, first, Tensor::Keys, config, stages);
+                if head == 0 {
+                    load_queries(&mut queries, memory, &tile, config, stages);
                 }
-                load_block(&mut values, &tile, key, Tensor::Values, config, stages);
+                for key in range_stepped(first, end, config.block) {
+                    if key + ahead > first && key + ahead < end {
+                        load_block(&mut keys, memory, &seen, key + ahead, Tensor::Keys, config, stages);
+                    }
+                    load_block(&mut values, memory, &seen, key, Tensor::Values, config, stages);
+                }
             }
         }
         // Every item is followed by one count, so the last one leaves the counter at zero.
@@ -75,16 +82,12 @@ fn load_queries(pipe: &mut Pipe, memory: &Memory, tile: &Tile, #[comptime] confi
         let rows = size(Size::Pack) * size(Size::TileQueries);
         ptx::barrier_expect(pipe.full(), (rows * comptime![layout.boxes * ROW_BYTES]) as u32);
         let batch = select(config.variant.packed_queries, 0usize, tile.batch);
-        copy_boxes(
-            pipe.address(),
-            pipe.full(),
-            0usize,
-            tile.first_head,
-            tile.query_start + tile.first_query,
-            batch,
-            Tensor::Queries,
-            layout,
-        );
+        #[unroll]
+        for index in 0..comptime![1 + config.pass.has_partner() as usize] {
+            let tensor = comptime![[Tensor::Queries, Tensor::Partner][index]];
+            let corner = corner(0usize, tile.first_head, tile.query_start + tile.first_query, batch);
+            copy_boxes(pipe.address() + comptime![config.resident_offset(tensor) as u32], pipe.full(), corner, tensor, config);
+        }
     }
     pipe.next();
 }
@@ -93,57 +96,58 @@ fn load_queries(pipe: &mut Pipe, memory: &Memory, tile: &Tile, #[comptime] confi
 #[cube]
 fn load_block(
     pipe: &mut Pipe,
+    memory: &Memory,
     tile: &Tile,
     key: usize,
     #[comptime] tensor: Tensor,
     #[comptime] config: Flash,
     #[comptime] stages: usize,
 ) {
-    let layout = comptime![Layout::of(tensor, &config, stages)];
+    let (term_bytes, rounds) = comptime![(config.term_bytes(tensor), config.block.div_ceil(32))];
+    let count = comptime![if term_bytes > 0 { config.column_terms().len() * rounds } else { 0 }];
     let row = unit() % 32 * comptime![config.piece()];
     let (batch, token) = tile.key_place(key + row, config);
+    let mut terms = Array::<f32>::new(comptime![count.max(1)]);
+    #[unroll]
+    for index in 0..count {
+        let term = comptime![config.column_terms()[index / rounds]];
+        terms[index] = column_term(tile, key + comptime![index % rounds * 32] + unit() % 32, term, config);
+    }
     pipe.await_empty();
+    if comptime![count > 0] {
+        #[unroll]
+        for index in 0..count {
+            let column = comptime![index % rounds * 32] + unit() % 32;
+            if column < config.block {
+                let offset = 4 * (comptime![index / rounds * config.block] + column) as u32;
+                ptx::store_shared::<f32>(memory.terms + pipe.index() * comptime![term_bytes as u32] + offset, terms[index], "f32");
+            }
+        }
+        sync_plane();
+    }
     if row == 0 {
-        ptx::barrier_expect(pipe.full(), comptime![layout.stage_bytes() as u32]);
+        ptx::barrier_expect(pipe.full(), comptime![Layout::of(tensor, &config, stages).stage_bytes() as u32]);
     }
     sync_plane();
     if row < config.block {
-        let first_dim = select(comptime![tensor == Tensor::Values], tile.first_dim, 0usize);
-        copy_boxes(
-            pipe.address() + (row * ROW_BYTES) as u32,
-            pipe.full(),
-            first_dim,
-            tile.kv_head,
-            token,
-            batch,
-            tensor,
-            layout,
-        );
+        let corner = corner(select(comptime![config.is_sliced(tensor)], tile.first_dim, 0usize), tile.kv_head, token, batch);
+        copy_boxes(pipe.address() + (row * ROW_BYTES) as u32, pipe.full(), corner, tensor, config);
     }
     pipe.next();
 }
 
 #[cube]
-#[allow(clippy::too_many_arguments)]
-fn copy_boxes(
-    to: u32,
-    barrier: u32,
-    first_dim: usize,
-    head: usize,
-    token: usize,
-    batch: usize,
-    #[comptime] tensor: Tensor,
-    #[comptime] layout: Layout,
-) {
-    let map = ptx::tensor_map(NAME, comptime![tensor as usize]);
+fn corner(dim: usize, head: usize, token: usize, batch: usize) -> U4 {
+    vector4::<u32>(dim as u32, head as u32, token as u32, batch as u32)
+}
+
+#[cube]
+fn copy_boxes(to: u32, barrier: u32, corner: U4, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+    let map = ptx::tensor_map(NAME, comptime![(tensor as usize).min(TENSOR_MAPS - 1)]);
+    let rows = comptime![if tensor.is_resident() { config.tile_rows() } else { config.block }];
     #[unroll]
-    for index in 0..layout.boxes {
-        let corner = vector4::<u32>(
-            (first_dim + comptime![index * BOX_COLUMNS]) as u32,
-            head as u32,
-            token as u32,
-            batch as u32,
-        );
-        ptx::copy_box(to + comptime![(index * layout.rows * ROW_BYTES) as u32], map, corner, barrier);
+    for index in 0..comptime![config.width(tensor).div_ceil(BOX_COLUMNS)] {
+        let across = vector4::<u32>(comptime![(index * BOX_COLUMNS) as u32], 0u32, 0u32, 0u32);
+        ptx::copy_box(to + comptime![(index * rows * ROW_BYTES) as u32], map, corner + across, barrier);
     }
 }

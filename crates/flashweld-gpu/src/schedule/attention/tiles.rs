@@ -4,7 +4,8 @@ use flashweld_core::attention::Algorithm;
 
 use crate::{
     Target,
-    kernels::flash::{Flash, Level, Variant},
+    kernels::ptx::warpgroup::BOX_COLUMNS,
+    kernels::flash::{Flash, KeyMeans, Level, Pass, Variant, sizes::Tensor},
 };
 
 /// The widest slice of values whose sums fit a lane's registers, with matrix instructions and without.
@@ -14,6 +15,8 @@ const PORTABLE_SLICE: usize = 128;
 const PORTABLE_BYTES: usize = 110 << 10;
 /// The registers that a `wgmma` lane has for its tiles.
 const TILE_REGISTERS: usize = 192;
+/// The same with `mma.sync`, which also loads its operands to registers.
+const MMA_REGISTERS: usize = 168;
 const MAX_BLOCK: usize = 128;
 /// With 128 keys, the code that applies a mask spills.
 const MAX_MASKED_BLOCK: usize = 96;
@@ -23,15 +26,21 @@ const SWIZZLE_ROWS: usize = 8;
 
 pub(super) fn shape(
     variant: Variant,
+    pass: Pass,
     algorithm: Algorithm,
     matrices: bool,
     subtiled: bool,
     pipelined: bool,
     target: Target,
 ) -> Flash {
-    let slice = |widest: usize| variant.v_dim.div_ceil(variant.v_dim.div_ceil(widest)).next_multiple_of(16);
+    let dims = if pass.has_partner() { variant.qk_dim } else { variant.v_dim };
+    // A slice of the keys in shared memory starts with a box.
+    let step = if pass.has_partner() && dims > MATRIX_SLICE { BOX_COLUMNS } else { 16 };
+    let slice = |widest: usize| dims.div_ceil(dims.div_ceil(widest)).next_multiple_of(step);
     let base = Flash {
         variant,
+        pass,
+        knob: std::env::var("FW_K").map_or(0, |value| value.parse().unwrap()),
         level: Level::Mma,
         warps: 4,
         subtiles: 1,
@@ -44,13 +53,19 @@ pub(super) fn shape(
         Algorithm::Naive => Flash { level: Level::Naive, slice: variant.v_dim, pipelined: false, ..base },
         Algorithm::Flash if matrices => {
             let whole_pieces = variant.page_tokens().is_none_or(|tokens| tokens.is_multiple_of(SWIZZLE_ROWS));
-            if target.has_wgmma() && whole_pieces { hopper(base, subtiled) } else { mma(base, subtiled) }
+            match (target.has_wgmma() && whole_pieces, pass == Pass::Forward) {
+                (true, true) => hopper(base, subtiled),
+                (true, false) => hopper_backward(base, subtiled),
+                (false, true) => mma(base, subtiled),
+                (false, false) => mma_backward(base, subtiled),
+            }
         }
         Algorithm::Flash | Algorithm::Tiled => {
             let passes = if algorithm == Algorithm::Tiled { 2 } else { 1 };
             let base =
                 Flash { warps: if subtiled { 8 } else { 4 }, slice: slice(PORTABLE_SLICE), pipelined: false, ..base };
-            let chunks = (1..=variant.qk_dim).map(|count| variant.qk_dim.div_ceil(count).next_multiple_of(4));
+            let longest = if pass.has_partner() { variant.qk_dim.max(variant.v_dim) } else { variant.qk_dim };
+            let chunks = (1..=longest).map(|count| longest.div_ceil(count).next_multiple_of(4));
             first_that_fits(
                 chunks.map(|chunk| Flash { level: Level::Portable { chunk, passes }, ..base }),
                 PORTABLE_BYTES,
@@ -83,9 +98,11 @@ fn hopper(base: Flash, subtiled: bool) -> Flash {
     let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 } else { 0 };
     // A mask is read 32 keys at a time.
     let blocks = if masked { (32..=MAX_MASKED_BLOCK).rev().step_by(32) } else { (32..=MAX_BLOCK).rev().step_by(16) };
-    let candidates = blocks.filter(|&block| registers(block) <= TILE_REGISTERS).flat_map(|block| {
+    // No block may have keys with two means.
+    let aligned = variant.integer.is_some_and(|integer| integer.key_means == KeyMeans::Scores);
+    let candidates = blocks.filter(|&block| registers(block) <= TILE_REGISTERS && (block.is_power_of_two() || !aligned)).flat_map(|block| {
         // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.
-        let queries_in_registers = pipelined && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
+        let queries_in_registers = pipelined && base.knob & 2 == 0 && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
         let depths = if pipelined { 2..=MAX_STAGES } else { 1..=1 };
         let warps = if subtiled { 8 } else { 4 };
         depths.rev().map(move |stages| Flash {
@@ -96,4 +113,32 @@ fn hopper(base: Flash, subtiled: bool) -> Flash {
         })
     });
     first_that_fits(candidates, usize::MAX)
+}
+
+/// The registers of a lane's gradients, of a block's two products, and of what its options keep beside them.
+fn backward_registers(config: &Flash) -> usize {
+    let Variant { soft_cap, dropout, mask, .. } = config.variant;
+    let second = if config.pass == Pass::KeysAndValues { config.width(Tensor::SecondOutput) } else { 0 };
+    let quarters = if config.pass.has_partner() { 4 } else { 3 } + 2 * usize::from(soft_cap) + usize::from(dropout || mask.is_some());
+    (config.slice + second) / 2 + config.block * quarters / 4
+}
+
+fn mma_backward(base: Flash, subtiled: bool) -> Flash {
+    let depths = if base.pipelined { &[true, false][..] } else { &[false] };
+    let candidates = [if subtiled { 8 } else { 4 }, 4, 2].into_iter().flat_map(|warps| {
+        [64, 32, 16].into_iter().flat_map(move |block| depths.iter().map(move |&pipelined| Flash { warps, block, pipelined, ..base }))
+    });
+    first_that_fits(candidates.filter(|config| config.block == 16 || backward_registers(config) <= MMA_REGISTERS), usize::MAX)
+}
+
+fn hopper_backward(base: Flash, subtiled: bool) -> Flash {
+    let depths = if base.pipelined { 2..=MAX_STAGES } else { 1..=1 };
+    let candidates = [if subtiled { 8 } else { 4 }, 4].into_iter().flat_map(|warps| {
+        let depths = depths.clone();
+        (16..=MAX_BLOCK).rev().step_by(16).flat_map(move |block| {
+            let level = |stages| Level::Hopper { stages, queries_in_registers: false };
+            depths.clone().rev().map(move |stages| Flash { level: level(stages), warps, block, ..base })
+        })
+    });
+    first_that_fits(candidates.filter(|config| backward_registers(config) <= TILE_REGISTERS + config.knob / 16 * 16), usize::MAX)
 }

@@ -1,19 +1,24 @@
 //! Chooses the level, the tile and the order of work of an attention call.
 
+pub mod backward;
+pub mod quantized;
+mod tiles;
+
 use std::sync::Arc;
 
 use flashweld_core::{
-    attention::{Attention, Corner, Dtype, Extent, Keys, MAX_LENGTH, Queries, Strides, Switch, Window},
+    attention::{Attention, Corner, Dtype, Extent, Keys, MAX_LENGTH, Queries, Strides, Switch, Window, dropout},
     operand::Role,
 };
 
-use super::{Launch, Schedule, TensorMap, tiles::shape};
+use self::tiles::shape;
+use super::{Launch, Schedule, Scratch, TensorMap};
 use crate::{
     Target,
     kernels::{
         PLAIN_UNITS,
         flash::{
-            Flash, Level, Variant,
+            Flash, Level, Pass, Variant,
             merge::{MergeParts, MergeRecords},
             sizes::{Size, Tensor},
         },
@@ -40,7 +45,13 @@ struct Tiling {
 
 impl Tiling {
     /// Packs as many heads into a tile as makes the fewest tiles, and as few as that needs.
-    fn new(attention: &Attention, rows: usize) -> Self {
+    fn of(attention: &Attention, config: &Flash) -> Self {
+        // A key's product with the queries' mean is one head's.
+        let one_head = config.variant.integer.is_some_and(|integer| integer.query_means);
+        Self::packing(attention, config.tile_rows(), if one_head { 1 } else { config.tile_rows() })
+    }
+
+    fn packing(attention: &Attention, rows: usize, most_heads: usize) -> Self {
         let with_pack = |pack: usize| {
             let (tile_queries, head_blocks) = (rows / pack, attention.heads / pack);
             let (tiles, lanes) = match attention.queries {
@@ -49,7 +60,7 @@ impl Tiling {
             };
             Self { pack, tile_queries, tiles, lanes }
         };
-        let packs = (1..=rows.min(attention.group())).filter(|&pack| attention.group().is_multiple_of(pack));
+        let packs = (1..=most_heads.min(attention.group())).filter(|&pack| attention.group().is_multiple_of(pack));
         packs.map(with_pack).min_by_key(Self::count).expect("one head always divides a group")
     }
 
@@ -58,14 +69,53 @@ impl Tiling {
     }
 }
 
+/// A call as one pass's kernel sees it.
+#[derive(Clone)]
+struct Problem {
+    /// Its sizes and options. What the next fields say overrides it.
+    attention: Attention,
+    variant: Variant,
+    /// In the order of [`Tensor`].
+    tensors: [(Extent, Strides); 7],
+    mask_strides: [usize; 4],
+    /// The sizes that only some passes have.
+    sizes: Vec<(Size, usize)>,
+    aliases: Vec<(Role, Role)>,
+    redirected: Vec<(Role, Scratch)>,
+    obstacle: Option<&'static str>,
+}
+
 pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
-    let variant = Variant::of(attention);
-    let obstacle = matrix_obstacle(attention, target);
+    let (mut problem, mut schedule) = (Problem::forward(attention), Schedule::default());
+    problem.obstacle = matrix_obstacle(attention, &problem.tensors[..Tensor::LogSumExp as usize], target);
+    schedule.description = problem.add(&mut schedule, Pass::Forward, target);
+    schedule
+}
+
+impl Problem {
+    fn forward(attention: &Attention) -> Self {
+        let (extents, strides) = (attention.extents(), attention.tensor_strides());
+        Self {
+            attention: *attention,
+            variant: Variant::of(attention),
+            tensors: [0, 1, 2, 3, 4, 3, 2].map(|index| (extents[index], strides[index])),
+            mask_strides: used_mask_strides(attention),
+            sizes: Vec::new(),
+            aliases: Vec::new(),
+            redirected: Vec::new(),
+            obstacle: None,
+        }
+    }
+
+    /// Adds the launches of a pass, and says what they are.
+    fn add(&self, schedule: &mut Schedule, pass: Pass, target: Target) -> String {
+        let Self { ref attention, variant, obstacle, .. } = *self;
     let pipelined = attention.pipelining != Switch::Off;
     let [plain, subtiled] = [false, true]
-        .map(|subtiled| shape(variant, attention.algorithm, obstacle.is_none(), subtiled, pipelined, target));
-    let items = |config: &Flash| Tiling::new(attention, config.tile_rows()).count() * config.slices();
+        .map(|subtiled| shape(variant, pass, attention.algorithm, obstacle.is_none(), subtiled, pipelined, target));
+    let items = |config: &Flash| Tiling::of(attention, config).count() * config.slices();
     let most_splits = |config: &Flash| match config.level {
+        _ if pass != Pass::Forward => 1,
         Level::Naive => 1,
         _ => (seen_keys(attention, config.tile_rows()) / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS),
     };
@@ -81,13 +131,12 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
         Switch::Auto | Switch::Off => plain,
     };
 
-    let tiling = Tiling::new(attention, config.tile_rows());
+    let tiling = Tiling::of(attention, &config);
     let naive = config.level == Level::Naive;
     let unsplit = tiling.count() * config.slices();
     let splits = (target.processors / unsplit).clamp(1, most_splits(&config));
     let total = unsplit * splits;
 
-    let mut schedule = Schedule::default();
     let rows = attention.total_queries() * attention.heads;
     let floats = if naive {
         rows * attention.most_keys()
@@ -100,14 +149,14 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
     let persistent = matches!(config.level, Level::Hopper { .. });
     let cubes = if persistent { total.min(target.processors) } else { total };
     let describe = |launch: Launch| {
-        with_sizes(launch, attention, &tiling)
+        self.describe(launch, &tiling)
             .with(Size::Splits.setting(), splits as u32)
             .with(Size::Items.setting(), total as u32)
             .redirect(&scratch)
     };
-    let mut main = describe(Launch::new(config, cubes, 1));
+    let mut main = describe(Launch::new(config, cubes, attention.total_queries()));
     if persistent {
-        main.tensor_maps = tensor_maps(attention, &config, &tiling);
+        main.tensor_maps = self.tensor_maps(&config, &tiling);
     }
     schedule.launches.push(main);
     let merge = MergeRecords { variant, target };
@@ -117,7 +166,7 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
             (rows * variant.v_dim).div_ceil(PLAIN_UNITS),
             attention.total_queries(),
         )));
-    } else if !naive {
+    } else if !naive && pass == Pass::Forward {
         schedule.spares.push(Arc::new(merge));
     }
     if attention.subtiling == Switch::Auto && subtiles_can_pay {
@@ -136,14 +185,81 @@ pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
             format!("wgmma flash, {}pipelined, {stages} stages", if pipelined { "" } else { "not " })
         }
     };
-    schedule.description = format!(
-        "{level}: tiles of {} queries × {} heads, blocks of {} keys, {} slices of the values, {splits} splits of the keys",
+    format!(
+        "{level}: tiles of {} queries × {} heads, blocks of {} keys, {} slices of the output, {splits} splits of the keys",
         tiling.tile_queries,
         tiling.pack,
         config.block,
         config.slices()
-    );
-    schedule
+    )
+}
+
+/// Gives a launch the sizes, and tells it where its operands are.
+fn describe(&self, mut launch: Launch, tiling: &Tiling) -> Launch {
+    let (attention, mask_strides) = (&self.attention, self.mask_strides);
+    launch.aliases.clone_from(&self.aliases);
+    let reach = |limit: Option<usize>| limit.unwrap_or(usize::MAX).min(2 * MAX_LENGTH);
+    // Only a window makes tiles unequal. Otherwise the tiles of one KV head go together, and share all their reads.
+    let lanes_per_head = attention.group() / tiling.pack;
+    let head_bytes = attention.most_keys() * (attention.qk_dim + attention.v_dim) * attention.dtype.bytes();
+    let heads_together = if attention.window == Window::FULL { 1 } else { (SECTION_BYTES / head_bytes).max(1) };
+    let (covers, chance) = (attention.mask.map_or([1, 1], |mask| mask.covers), attention.dropout.unwrap_or(0.0));
+    let mask_aligned =
+        mask_strides[3] == 1 && mask_strides[..3].iter().all(|stride| stride.is_multiple_of(VECTOR_ELEMENTS));
+    let sizes = [
+        (Size::Batch, attention.batch),
+        (Size::Queries, attention.extents()[0].tokens),
+        (Size::Keys, attention.most_keys()),
+        (Size::Pages, if let Keys::Paged { pages, .. } = attention.keys { pages } else { 0 }),
+        (Size::Heads, attention.heads),
+        (Size::Group, attention.group()),
+        (Size::Pack, tiling.pack),
+        (Size::TileQueries, tiling.tile_queries),
+        (Size::Tiles, tiling.tiles),
+        (Size::Lanes, tiling.lanes),
+        (Size::Section, (heads_together * lanes_per_head).min(tiling.lanes)),
+        (Size::Before, reach(attention.window.before)),
+        (Size::After, reach(attention.window.after)),
+        (Size::BottomRight, (attention.corner == Corner::BottomRight).into()),
+        (Size::SoftCap, attention.soft_cap.unwrap_or(0.0).to_bits() as usize),
+        (Size::DropThreshold, dropout::threshold(chance) as usize),
+        (Size::KeptFactor, (1.0 - chance).recip().to_bits() as usize),
+        (Size::MaskQueries, covers[0]),
+        (Size::MaskKeys, covers[1]),
+        (Size::MaskAligned, mask_aligned.into()),
+    ];
+    let tensor_strides = self.tensors.iter().enumerate().flat_map(|(index, &(extent, strides))| {
+        let used = used_strides(extent, strides);
+        (0..3).map(move |axis| (Size::stride(index, axis), used[axis]))
+    });
+    (sizes.into_iter().chain(self.sizes.iter().copied()).map(|(size, value)| (size.setting(), value)))
+        .chain((0..4).map(|axis| (Size::mask_stride(axis), mask_strides[axis])))
+        .chain(tensor_strides)
+        .fold(launch.redirect(&self.redirected).with(Setting::Real, attention.score_scale().to_bits()), |launch, (setting, value)| {
+            launch.with(setting, value as u32)
+        })
+}
+
+/// The loaded tensors by dimension, head, token and batch.
+fn tensor_maps(&self, config: &Flash, tiling: &Tiling) -> Vec<TensorMap> {
+    let map = |tensor: Tensor, heads, tokens| {
+        let (extent, strides) = self.tensors[tensor as usize];
+        let [batch, token, head] = used_strides(extent, strides);
+        TensorMap {
+            role: tensor.role(),
+            sizes: [extent.dim, extent.heads, extent.tokens, extent.batch].map(|size| size as u64),
+            stride_bytes: [head, token, batch].map(|stride| (stride * self.attention.dtype.bytes()) as u64),
+            box_sizes: [BOX_COLUMNS, heads, tokens, 1].map(|size| size as u32),
+        }
+    };
+    let mut maps = vec![
+        map(Tensor::Queries, tiling.pack, tiling.tile_queries),
+        map(Tensor::Keys, 1, config.piece()),
+        map(Tensor::Values, 1, config.piece()),
+    ];
+    maps.extend(config.pass.has_partner().then(|| map(Tensor::Partner, tiling.pack, tiling.tile_queries)));
+    maps
+}
 }
 
 pub(super) fn merge(dtype: Dtype, rows: usize, dim: usize, target: Target) -> Schedule {
@@ -164,11 +280,9 @@ fn used_strides(extent: Extent, strides: Strides) -> [usize; 3] {
 }
 
 /// Why NVIDIA's matrix instructions cannot take a call, if they cannot.
-fn matrix_obstacle(attention: &Attention, target: Target) -> Option<&'static str> {
+fn matrix_obstacle(attention: &Attention, tensors: &[(Extent, Strides)], target: Target) -> Option<&'static str> {
     // The token stride counts even for one token, so that the level does not depend on the length.
-    let tensors = attention.extents().into_iter().zip(attention.tensor_strides()).take(Tensor::LogSumExp as usize);
-    let mut sizes = tensors
-        .flat_map(|(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim, strides.token]));
+    let mut sizes = tensors.iter().flat_map(|&(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim, strides.token]));
     if !target.has_mma() {
         Some("they need CUDA and sm_80")
     } else if attention.dtype == Dtype::F32 {
@@ -180,66 +294,9 @@ fn matrix_obstacle(attention: &Attention, target: Target) -> Option<&'static str
     }
 }
 
-fn with_sizes(launch: Launch, attention: &Attention, tiling: &Tiling) -> Launch {
-    let (extents, strides) = (attention.extents(), attention.tensor_strides());
-    let reach = |limit: Option<usize>| limit.unwrap_or(usize::MAX).min(2 * MAX_LENGTH);
-    // Only a window makes tiles unequal. Otherwise the tiles of one KV head go together, and share all their reads.
-    let lanes_per_head = attention.group() / tiling.pack;
-    let head_bytes = attention.most_keys() * (attention.qk_dim + attention.v_dim) * attention.dtype.bytes();
-    let heads_together = if attention.window == Window::FULL { 1 } else { (SECTION_BYTES / head_bytes).max(1) };
-    let (covers, mask_strides) = attention.mask.map_or(([1, 1], [0; 4]), |mask| {
+fn used_mask_strides(attention: &Attention) -> [usize; 4] {
+    attention.mask.map_or([0; 4], |mask| {
         let sizes = [attention.batch, attention.heads, mask.covers[0], mask.covers[1]];
-        (mask.covers, std::array::from_fn(|axis| if sizes[axis] > 1 { mask.strides[axis] } else { 0 }))
-    });
-    let mask_aligned =
-        mask_strides[3] == 1 && mask_strides[..3].iter().all(|stride| stride.is_multiple_of(VECTOR_ELEMENTS));
-    let sizes = [
-        (Size::Batch, attention.batch),
-        (Size::Queries, extents[0].tokens),
-        (Size::Keys, attention.most_keys()),
-        (Size::Pages, if let Keys::Paged { pages, .. } = attention.keys { pages } else { 0 }),
-        (Size::Heads, attention.heads),
-        (Size::Group, attention.group()),
-        (Size::Pack, tiling.pack),
-        (Size::TileQueries, tiling.tile_queries),
-        (Size::Tiles, tiling.tiles),
-        (Size::Lanes, tiling.lanes),
-        (Size::Section, (heads_together * lanes_per_head).min(tiling.lanes)),
-        (Size::Before, reach(attention.window.before)),
-        (Size::After, reach(attention.window.after)),
-        (Size::BottomRight, (attention.corner == Corner::BottomRight).into()),
-        (Size::SoftCap, attention.soft_cap.unwrap_or(0.0).to_bits() as usize),
-        (Size::MaskQueries, covers[0]),
-        (Size::MaskKeys, covers[1]),
-        (Size::MaskAligned, mask_aligned.into()),
-    ];
-    let tensor_strides = (0..extents.len()).flat_map(|index| {
-        let used = used_strides(extents[index], strides[index]);
-        (0..3).map(move |axis| (Size::stride(index, axis), used[axis]))
-    });
-    (sizes.into_iter().map(|(size, value)| (size.setting(), value)))
-        .chain((0..4).map(|axis| (Size::mask_stride(axis), mask_strides[axis])))
-        .chain(tensor_strides)
-        .fold(launch.with(Setting::Real, attention.score_scale().to_bits()), |launch, (setting, value)| {
-            launch.with(setting, value as u32)
-        })
-}
-
-/// Q, K and V by dimension, head, token and batch.
-fn tensor_maps(attention: &Attention, config: &Flash, tiling: &Tiling) -> Vec<TensorMap> {
-    let map = |tensor: Tensor, heads, tokens| {
-        let extent = attention.extents()[tensor as usize];
-        let [batch, token, head] = used_strides(extent, attention.tensor_strides()[tensor as usize]);
-        TensorMap {
-            role: tensor.role(),
-            sizes: [extent.dim, extent.heads, extent.tokens, extent.batch].map(|size| size as u64),
-            stride_bytes: [head, token, batch].map(|stride| (stride * attention.dtype.bytes()) as u64),
-            box_sizes: [BOX_COLUMNS, heads, tokens, 1].map(|size| size as u32),
-        }
-    };
-    vec![
-        map(Tensor::Queries, tiling.pack, tiling.tile_queries),
-        map(Tensor::Keys, 1, config.piece()),
-        map(Tensor::Values, 1, config.piece()),
-    ]
+        std::array::from_fn(|axis| if sizes[axis] > 1 { mask.strides[axis] } else { 0 })
+    })
 }

@@ -3,10 +3,15 @@
 //! Q and K pass through shared memory `chunk` dimensions at a time, and Q stays there if one chunk is all of it. With
 //! two passes this is the tiled algorithm: the first finds each row's level, so that the second never rescales.
 
+mod backward;
+
 use cubecl::prelude::*;
 
 use super::{
-    Flash,
+    Flash, Pass,
+    dropout::drop_some,
+    integer::{restore, row_terms},
+    terms::Columns,
     output::store_tile,
     place,
     scores::{adjust, fetch_mask, lane_rows},
@@ -19,7 +24,9 @@ use crate::kernels::{
     activations::dot4,
     cast::load_element,
     collective::{cube_index, filled, unit, vector2},
+    operands::read,
     ptx,
+    weights::signed_byte,
 };
 
 /// The vectors from one row of a chunk to the next. An odd number spreads the rows over the banks.
@@ -40,8 +47,13 @@ pub fn shared_bytes(config: &Flash, chunk: usize) -> usize {
 #[cube]
 fn element(#[comptime] tensor: Tensor, start: usize, dim: usize, live: bool, #[comptime] config: Flash) -> f32 {
     let mut value = 0.0f32;
-    if live && dim < comptime![if tensor == Tensor::Values { config.variant.v_dim } else { config.variant.qk_dim }] {
-        value = load_element(comptime![tensor.role()], start + dim, config.variant.dtype);
+    if live && dim < comptime![config.dims(tensor)] {
+        let (role, at) = (comptime![tensor.role()], start + dim);
+        if comptime![config.variant.integer.is_some() && tensor != Tensor::Values] {
+            value = f32::cast_from(signed_byte(read::<u32>(role, at / 4) >> (at % 4 * 8) as u32, 0usize));
+        } else {
+            value = load_element(role, at, config.variant.dtype);
+        }
     }
     value
 }
@@ -57,7 +69,7 @@ fn stage_chunk(
     #[comptime] chunk: usize,
     #[comptime] config: Flash,
 ) {
-    let rows = comptime![if tensor == Tensor::Queries { config.tile_rows() } else { config.block }];
+    let rows = comptime![if tensor.is_resident() { config.tile_rows() } else { config.block }];
     for index in range_stepped(unit(), comptime![rows * chunk / 4], comptime![32 * config.warps]) {
         let (row, quad) = (index / comptime![chunk / 4], index % comptime![chunk / 4]);
         let (start, live) = tile.source_row(tensor, first_key, row, config);
@@ -71,14 +83,14 @@ fn stage_chunk(
 }
 
 #[cube]
-fn stage_values(staged: &mut [F2], tile: &Tile, first_key: usize, #[comptime] config: Flash) {
+fn stage_values(staged: &mut [F2], tile: &Tile, first_key: usize, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
     let pairs = comptime![config.slice / 2];
     for index in range_stepped(unit(), comptime![config.block * pairs], comptime![32 * config.warps]) {
         let (key, dim) = (first_key + index / pairs, tile.first_dim + index % pairs * 2);
-        let start = tile.key_row(Tensor::Values, key, config);
+        let start = tile.key_row(tensor, key, config);
         staged[index / pairs * comptime![value_stride(&config)] + index % pairs] = vector2::<f32>(
-            element(Tensor::Values, start, dim, key < tile.keys, config),
-            element(Tensor::Values, start, dim + 1, key < tile.keys, config),
+            element(tensor, start, dim, key < tile.keys, config),
+            element(tensor, start, dim + 1, key < tile.keys, config),
         );
     }
 }
@@ -107,6 +119,52 @@ fn mix_values(outputs: &mut Array<f32>, probabilities: &Array<f32>, values: &[F2
     }
 }
 
+/// The cube's shared memory.
+#[derive(CubeType)]
+struct Tiles {
+    resident: Shared<[F4]>,
+    streamed: Shared<[F4]>,
+    values: Shared<[F2]>,
+    #[cube(comptime)]
+    chunk: usize,
+    #[cube(comptime)]
+    config: Flash,
+}
+
+#[cube]
+impl Tiles {
+    /// A resident tensor of `tile`, which may be `staged` already, times a block of `seen`.
+    fn dots(&mut self, tile: &Tile, seen: &Tile, first_key: usize, #[comptime] tensor: Tensor, #[comptime] staged: bool) -> Array<f32> {
+        let (config, chunk) = comptime![(self.config, self.chunk)];
+        let stride = comptime![chunk_stride(chunk)];
+        let mut sums = filled::<f32>(0.0f32, comptime![config.lane_scores()]);
+        for first_dim in range_stepped(0usize, comptime![config.dims(tensor)], chunk) {
+            sync_cube();
+            if comptime![!staged] {
+                stage_chunk(&mut self.resident, tile, first_key, first_dim, tensor, chunk, config);
+            }
+            stage_chunk(&mut self.streamed, seen, first_key, first_dim, comptime![tensor.streamed()], chunk, config);
+            sync_cube();
+            for quad in 0..comptime![chunk / 4] {
+                #[unroll]
+                for index in 0..comptime![config.lane_scores()] {
+                    let (row, column) = comptime![place(index, config.block)];
+                    let right = self.streamed[(lane_column() + column) * stride + quad];
+                    sums[index] = dot4(self.resident[lane_row(row, config) * stride + quad], right, sums[index]);
+                }
+            }
+        }
+        sums
+    }
+
+    /// `sums += weights × block`, for the tile's slice of a streamed tensor. [`Tiles::dots`] comes between two of these.
+    fn mix(&mut self, sums: &mut Array<f32>, weights: &Array<f32>, tile: &Tile, first_key: usize, #[comptime] tensor: Tensor) {
+        stage_values(&mut self.values, tile, first_key, tensor, comptime![self.config]);
+        sync_cube();
+        mix_values(sums, weights, &self.values, comptime![self.config]);
+    }
+}
+
 #[cube]
 pub fn attend(#[comptime] config: Flash, #[comptime] chunk: usize, #[comptime] passes: usize) {
     let item = cube_index(config.target);
@@ -115,15 +173,28 @@ pub fn attend(#[comptime] config: Flash, #[comptime] chunk: usize, #[comptime] p
     if tile.blocks == 0 {
         terminate!();
     }
-    let (stride, resident) = comptime![(chunk_stride(chunk), chunk >= config.variant.qk_dim)];
-    let mut queries = Shared::<[F4]>::new_slice(comptime![config.tile_rows() * stride]);
-    let mut keys = Shared::<[F4]>::new_slice(comptime![config.block * stride]);
-    let mut values = Shared::<[F2]>::new_slice(comptime![config.block * value_stride(&config)]);
-    if resident {
-        stage_chunk(&mut queries, &tile, 0usize, 0usize, Tensor::Queries, chunk, config);
+    let mut tiles = Tiles {
+        resident: Shared::<[F4]>::new_slice(comptime![config.tile_rows() * chunk_stride(chunk)]),
+        streamed: Shared::<[F4]>::new_slice(comptime![config.block * chunk_stride(chunk)]),
+        values: Shared::<[F2]>::new_slice(comptime![config.block * value_stride(&config)]),
+        chunk,
+        config,
+    };
+    if comptime![config.pass == Pass::Forward] {
+        forward(&mut tiles, &tile, passes, config);
+    } else {
+        backward::run(&mut tiles, &tile, config);
     }
+}
 
-    let rows = lane_rows(&tile, config);
+#[cube]
+fn forward(tiles: &mut Tiles, tile: &Tile, #[comptime] passes: usize, #[comptime] config: Flash) {
+    let (chunk, stays) = comptime![(tiles.chunk, tiles.chunk >= config.variant.qk_dim)];
+    if stays {
+        stage_chunk(&mut tiles.resident, tile, 0usize, 0usize, Tensor::Queries, chunk, config);
+    }
+    let rows = lane_rows(tile, config);
+    let terms = row_terms(tile, &rows, config);
     let mut softmax = Softmax::new(config);
     let mut outputs = filled::<f32>(0.0f32, comptime![config.lane_outputs()]);
     for pass in 0..passes {
@@ -131,35 +202,18 @@ pub fn attend(#[comptime] config: Flash, #[comptime] chunk: usize, #[comptime] p
         softmax.sums[1] = 0.0;
         for block in tile.first_block..tile.first_block + tile.blocks {
             let first_key = block * config.block;
-            let mut scores = filled::<f32>(0.0f32, comptime![config.lane_scores()]);
-            for first_dim in range_stepped(0usize, config.variant.qk_dim, chunk) {
-                sync_cube();
-                if comptime![!resident] {
-                    stage_chunk(&mut queries, &tile, first_key, first_dim, Tensor::Queries, chunk, config);
-                }
-                stage_chunk(&mut keys, &tile, first_key, first_dim, Tensor::Keys, chunk, config);
-                if first_dim == 0 && pass == comptime![passes - 1] {
-                    stage_values(&mut values, &tile, first_key, config);
-                }
-                sync_cube();
-                for quad in 0..comptime![chunk / 4] {
-                    #[unroll]
-                    for index in 0..comptime![config.lane_scores()] {
-                        let (row, column) = comptime![place(index, config.block)];
-                        let key = keys[(lane_column() + column) * stride + quad];
-                        scores[index] = dot4(queries[lane_row(row, config) * stride + quad], key, scores[index]);
-                    }
-                }
-            }
+            let mut scores = tiles.dots(tile, tile, first_key, Tensor::Queries, stays);
+            restore(&mut scores, &rows, &terms, &Columns::in_memory(tile, first_key), config);
             adjust(&mut scores, &rows, &fetch_mask(&rows, first_key, config), first_key, config);
             softmax.step(&mut scores, config);
             if pass == comptime![passes - 1] {
                 if comptime![passes == 1] {
                     softmax.rescale(&mut outputs, config);
                 }
-                mix_values(&mut outputs, &scores, &values, config);
+                drop_some(&mut scores, &rows, first_key, config);
+                tiles.mix(&mut outputs, &scores, tile, first_key, Tensor::Values);
             }
         }
     }
-    store_tile(&tile, &rows, &softmax, &outputs, config);
+    store_tile(tile, &rows, &softmax, &outputs, config);
 }
