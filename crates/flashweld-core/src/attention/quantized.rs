@@ -64,16 +64,16 @@ pub struct Strategy {
 impl Strategy {
     /// A centred block that holds any sequence.
     pub const WHOLE_SEQUENCE: usize = MAX_LENGTH;
-    /// The default for 8 bits: symmetric, with a scale for each row, rotated, and centred as a whole.
+    /// The default for 8 bits: symmetric, with a scale for each row, and centred as a whole.
     pub const INT8: Self = Self {
         precision: Precision::Int8,
         granularity: Granularity::Row,
         symmetric: true,
         centring: Some(Self::WHOLE_SEQUENCE),
-        rotated: true,
+        rotated: false,
     };
-    /// The default for 4 bits.
-    pub const INT4: Self = Self { precision: Precision::Int4, ..Self::INT8 };
+    /// The default for 4 bits, which also needs the rotation.
+    pub const INT4: Self = Self { precision: Precision::Int4, rotated: true, ..Self::INT8 };
 }
 
 /// A tensor's sizes with its strategy. Blocks count along the token axis, which in a packed tensor is all the sequences.
