@@ -94,7 +94,7 @@ impl Backend for Cpu {
             let reason = "the tiled kernel needs a GPU's matrix instructions: on the CPU use `Auto`".into();
             return Err(Error::Descriptor { op: op.name(), reason });
         }
-        if let Op::Backward(_) | Op::Attention(flashweld_core::attention::Attention { dropout: Some(_), .. }) = op {
+        if let Op::Backward(_) = op {
             return Err(Error::Descriptor { op: op.name(), reason: "the CPU cannot train yet".into() });
         }
         if let Op::IntegerAttention(_) | Op::QuantizeTensor { .. } = op {

@@ -103,7 +103,7 @@ pub(super) trait Format: Copy + Send + Sync + 'static {
 
 /// A word is an `f32`.
 #[derive(Clone, Copy)]
-pub(super) struct Single<S>(S);
+pub(super) struct Single<S>(pub S);
 
 impl<S: Simd> Multiplier for Single<S> {
     type Simd = S;

@@ -39,8 +39,13 @@ impl<S: Simd, T: Stored> Routine for Merge<S, T> {
                         });
                         // SAFETY: only this thread has this row.
                         unsafe {
-                            let whole =
-                                join::<S, T, T, 2>(simd, &parts, Denominator::ZERO, output.part_mut(row * dim, dim));
+                            let whole = join::<S, T, T, 2>(
+                                simd,
+                                &parts,
+                                Denominator::ZERO,
+                                1.0,
+                                output.part_mut(row * dim, dim),
+                            );
                             log_sum_exp.set(row, whole.logarithm());
                         }
                     }

@@ -4,6 +4,7 @@
 //! split, a second step joins each row's splits in order, so no bit depends on which thread did what.
 
 mod direct;
+mod dropout;
 mod format;
 mod merge;
 mod pack;

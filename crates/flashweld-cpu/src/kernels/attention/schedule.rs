@@ -41,7 +41,7 @@ pub(super) struct Blocking {
     /// The most rows that a tile has of one KV head.
     pub tile_rows: usize,
     /// The KV heads of a tile with few rows.
-    tile_heads: usize,
+    pub tile_heads: usize,
     pub block_keys: usize,
     pub splits: usize,
     /// The threads that can be kept busy.

@@ -9,6 +9,7 @@ use bytemuck::cast;
 
 use super::{
     Vector,
+    dropout::Dropout,
     format::{Floats, Multiplier, Stored},
     product::Grid,
 };
@@ -50,21 +51,23 @@ pub(super) fn raise_maxima<S: Simd>(
 }
 
 /// Replaces the scores in the vectors `columns` with the words of `exp(score - maximum)`, and returns their sum by
-/// lane. Word `i` is for the keys from `i * TERMS` on, so `columns` starts and ends at multiples of `TERMS`.
+/// lane. Word `i` is for the keys from `i * TERMS` on, so `columns` starts and ends at multiples of `TERMS`. Dropout
+/// changes the words, and not the sum.
 #[inline(always)]
 pub(super) fn exponentiate<M: Multiplier>(
     multiplier: M,
     row: &mut [Vector],
     columns: Range<usize>,
     maximum: f32,
+    dropout: Option<Dropout>,
 ) -> Floats<M> {
     let (mut sum, mut done) = (multiplier.simd().splat(0.0), columns.start);
     if M::Simd::REGISTERS >= 32 {
-        exponentiate_runs::<M, 8>(multiplier, &mut row[..columns.end], maximum, &mut done, &mut sum);
+        exponentiate_runs::<M, 8>(multiplier, &mut row[..columns.end], maximum, dropout, &mut done, &mut sum);
     }
-    exponentiate_runs::<M, 2>(multiplier, &mut row[..columns.end], maximum, &mut done, &mut sum);
+    exponentiate_runs::<M, 2>(multiplier, &mut row[..columns.end], maximum, dropout, &mut done, &mut sum);
     if M::TERMS == 1 {
-        exponentiate_runs::<M, 1>(multiplier, &mut row[..columns.end], maximum, &mut done, &mut sum);
+        exponentiate_runs::<M, 1>(multiplier, &mut row[..columns.end], maximum, dropout, &mut done, &mut sum);
     }
     sum
 }
@@ -75,14 +78,20 @@ fn exponentiate_runs<M: Multiplier, const N: usize>(
     multiplier: M,
     row: &mut [Vector],
     maximum: f32,
+    dropout: Option<Dropout>,
     done: &mut usize,
     sum: &mut Floats<M>,
 ) {
     let simd = multiplier.simd();
     while let Some(scores) = row[*done..].first_chunk::<N>() {
-        let powers = powers(simd, scores, maximum);
+        let mut powers = powers(simd, scores, maximum);
         for power in powers {
             *sum = simd.add(*sum, power);
+        }
+        if let Some(dropout) = dropout {
+            for index in 0..N {
+                powers[index] = dropout.apply(simd, *done + index, powers[index]);
+            }
         }
         for (words, powers) in row[*done / M::TERMS..][..N / M::TERMS].iter_mut().zip(powers.chunks_exact(M::TERMS)) {
             *words = simd.lanes(multiplier.round([powers[0], powers[M::TERMS - 1]]));
@@ -157,12 +166,14 @@ impl Denominator {
 /// Some keys' share of a row of the output: their denominator, and their values weighted by `exp(score - maximum)`.
 pub(super) type Part<'a, T> = (Denominator, &'a [T]);
 
-/// Writes the row that `parts` make together, and returns its denominator. A part with no keys is not read.
+/// Writes the row that `parts` make together, divided by the share that dropout keeps, and returns its denominator. A
+/// part with no keys is not read.
 #[inline(always)]
 pub(super) fn join<S: Simd, P: Stored, T: Stored, const PARTS: usize>(
     simd: S,
     parts: &[Part<'_, P>],
     sink: Denominator,
+    kept_share: f32,
     output: &mut [T],
 ) -> Denominator {
     let maximum = parts.iter().fold(sink.maximum, |maximum, (part, _)| maximum.max(part.maximum));
@@ -171,7 +182,7 @@ pub(super) fn join<S: Simd, P: Stored, T: Stored, const PARTS: usize>(
         *factor = part.factor(simd, maximum);
         sum += *factor * part.sum;
     }
-    let divisor = simd.splat(if sum == 0.0 { 1.0 } else { sum });
+    let divisor = simd.splat(if sum == 0.0 { 1.0 } else { sum * kept_share });
     let (whole, rest) = output.as_chunks_mut();
     for (index, output) in whole.iter_mut().enumerate() {
         *output = T::narrow(simd.lanes(simd.div(weighted(simd, parts, &factors, index), divisor)));

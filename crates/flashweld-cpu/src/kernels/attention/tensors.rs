@@ -21,17 +21,18 @@ pub(super) struct Tensors<'a, T> {
     pub mask: &'a [u8],
     pub bias: &'a [T],
     pub slopes: &'a [f32],
+    pub seed: &'a [u32],
     pub query_offsets: &'a [u32],
-    queries: &'a [T],
+    pub key_offsets: &'a [u32],
+    pub sinks: &'a [f32],
+    pub queries: &'a [T],
     keys: &'a [T],
     values: &'a [T],
-    sinks: &'a [f32],
-    key_offsets: &'a [u32],
     key_lengths: &'a [u32],
     page_table: &'a [u32],
     output: Target<'a, T>,
     log_sum_exp: Target<'a, f32>,
-    strides: [Strides; 5],
+    pub strides: [Strides; 5],
 }
 
 /// One sequence of the batch.
@@ -76,13 +77,13 @@ impl Sequence {
     }
 
     #[inline(always)]
-    fn start_of(&self, row: Row, strides: Strides) -> usize {
+    pub fn start_of(&self, row: Row, strides: Strides) -> usize {
         start_of([self.first_query[0], self.first_query[1] + row.query, row.head], strides)
     }
 }
 
 #[inline(always)]
-fn start_of([batch, token, head]: [usize; 3], strides: Strides) -> usize {
+pub(super) fn start_of([batch, token, head]: [usize; 3], strides: Strides) -> usize {
     batch * strides.batch + token * strides.token + head * strides.head
 }
 
@@ -102,6 +103,7 @@ impl<'a, T: Stored> Tensors<'a, T> {
             mask: views.read(Role::Mask),
             bias: views.read(Role::Bias),
             slopes: views.read(Role::Slopes),
+            seed: views.read(Role::Seeds),
             sinks: views.read(Role::Sinks),
             query_offsets: views.read(Role::QueryOffsets),
             key_offsets: views.read(Role::KeyOffsets),
@@ -184,6 +186,12 @@ impl<'a, T: Stored> Tensors<'a, T> {
         }
     }
 
+    /// The chance that dropout keeps a probability.
+    #[inline(always)]
+    pub fn kept_share(&self) -> f32 {
+        1.0 - self.descriptor.dropout.unwrap_or(0.0)
+    }
+
     /// Writes a row's output and log-sum-exp from up to `PARTS` parts that have all its keys.
     ///
     /// # Safety
@@ -199,7 +207,7 @@ impl<'a, T: Stored> Tensors<'a, T> {
         // SAFETY: a valid descriptor's rows do not overlap, and the caller has this one to itself.
         unsafe {
             let output = self.output.part_mut(sequence.start_of(row, self.strides[3]), self.descriptor.v_dim);
-            let denominator = join::<S, f32, T, PARTS>(simd, parts, sink, output);
+            let denominator = join::<S, f32, T, PARTS>(simd, parts, sink, self.kept_share(), output);
             if self.descriptor.log_sum_exp {
                 self.log_sum_exp.set(sequence.start_of(row, self.strides[4]), denominator.logarithm());
             }

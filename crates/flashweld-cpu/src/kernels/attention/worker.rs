@@ -10,6 +10,7 @@ use flashweld_core::attention::Attention;
 use super::{
     super::operands::Target,
     Vector, direct,
+    dropout::Dropout,
     format::{Format, Multiplier},
     pack::{self, Rows},
     product::{Grid, Product, Update},
@@ -270,17 +271,24 @@ impl<'a, F: Format> Worker<'a, F> {
     }
 
     /// Corrects a subtile's sums and outputs, and adds what its scores give.
-    fn accumulate(&mut self, Subtile { unpacked, rows, seen, columns, .. }: &Subtile<'_, F::Element>) {
+    fn accumulate(&mut self, subtile: &Subtile<'_, F::Element>) {
+        let Subtile { tile, unpacked, rows, block, seen, columns } = subtile;
         let (multiplier, corrections) = (self.format.multiplier(), self.corrections.as_flattened());
         let (maxima, sums) = (&self.maxima[rows.clone()], &mut self.sums[rows.clone()]);
         multiplier.vectorize(
             #[inline(always)]
             || {
                 let simd = multiplier.simd();
-                for (row, sum) in sums.iter_mut().enumerate() {
-                    let added =
-                        softmax::exponentiate(multiplier, self.scores.run_mut(row), columns.clone(), maxima[row]);
-                    *sum = simd.lanes(simd.mul_add(simd.load(sum), simd.splat(corrections[row]), added));
+                for (index, (sum, row)) in sums.iter_mut().zip(tile.rows(rows.clone())).enumerate() {
+                    let dropout = Dropout::of(self.tensors, (&tile.sequence, row), block.start);
+                    let added = softmax::exponentiate(
+                        multiplier,
+                        self.scores.run_mut(index),
+                        columns.clone(),
+                        maxima[index],
+                        dropout,
+                    );
+                    *sum = simd.lanes(simd.mul_add(simd.load(sum), simd.splat(corrections[index]), added));
                 }
             },
         );
