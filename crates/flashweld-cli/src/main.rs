@@ -69,7 +69,7 @@ enum Bench {
     Fused(bench::fused::Args),
     /// Time the layers of three models in every type at every batch size, and look for cliffs.
     Sweep(bench::sweep::Args),
-    /// Time attention: naive, tiled and flash, and what subtiling and pipelining give.
+    /// Time attention: its algorithms and switches, its backward pass, and quantized operands.
     Attention(bench::attention::Args),
     /// Time decode attention in any cache format, or a model's whole decode step, beside the unfused ops.
     Decode(bench::decode::Args),

@@ -1,6 +1,7 @@
 //! The table. Each distinct descriptor costs a GPU a compilation, so options are covered in pairs, not in full.
 
 mod activations;
+mod backward;
 mod batches;
 mod cast;
 mod decode;
@@ -32,6 +33,7 @@ pub fn cases() -> Vec<Case> {
     let families = [
         batches::every_kernel_cases,
         graphs::cases,
+        backward::cases,
         flash::cases,
         merge::cases,
         decode::cases,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use flashweld::{Attention, AttentionExtras, AttentionViews, Keys, MaskKind, Queries, View, ViewMut};
+use flashweld::{Attention, AttentionExtras, AttentionViews, Keys, MaskKind, Queries, Strides, View, ViewMut};
 
 use super::{Content, Random, Scenario, scenario::UNOWNED_TOKENS};
 use crate::{Failure, Float, Guarded, Rig};
@@ -26,6 +26,10 @@ pub struct HostAttention<T> {
     pub bias: Vec<T>,
     pub(crate) slopes: Vec<f32>,
     pub(crate) sinks: Vec<f32>,
+    /// Dropout's seed.
+    pub seed: [u32; 2],
+    /// What quantized queries, keys and values stand for, laid out as `inputs` are. The reference reads these instead.
+    pub decoded: [Option<Vec<f32>>; 3],
     /// Of packed queries, and of packed keys.
     offsets: [Vec<u32>; 2],
     key_lengths: Vec<u32>,
@@ -39,14 +43,14 @@ pub struct DeviceAttention<T> {
     mask: Option<Guarded<u8>>,
     bias: Option<Guarded<T>>,
     per_head: [Option<Guarded<f32>>; 2],
-    tables: [Option<Guarded<u32>>; 4],
+    tables: [Option<Guarded<u32>>; 5],
 }
 
 impl<T: Float> HostAttention<T> {
     /// A call that has only these operands so far.
     pub fn new(descriptor: Attention, inputs: [Vec<T>; 3]) -> Self {
-        let (mask, bias, slopes, sinks, offsets, key_lengths, page_table) = Default::default();
-        Self { descriptor, inputs, mask, bias, slopes, sinks, offsets, key_lengths, page_table }
+        let (mask, bias, slopes, sinks, seed, decoded, offsets, key_lengths, page_table) = Default::default();
+        Self { descriptor, inputs, mask, bias, slopes, sinks, seed, decoded, offsets, key_lengths, page_table }
     }
 
     /// Random operands.
@@ -87,6 +91,9 @@ impl<T: Float> HostAttention<T> {
             heads(descriptor.alibi).map(|_| random.factor().abs() / (2 << random.within(0..8)) as f32).collect();
         call.sinks = heads(descriptor.sinks).map(|_| 3.0 + 3.0 * random.bell()).collect();
         call.fill_mask(random);
+        if descriptor.dropout.is_some() {
+            random.fill(&mut call.seed);
+        }
         call
     }
 
@@ -175,6 +182,11 @@ impl<T: Float> HostAttention<T> {
 
     /// The elements of one head of a sequence's token, in a tensor of [`Attention::extents`].
     pub fn row(&self, tensor: usize, sequence: usize, token: usize, head: usize) -> Range<usize> {
+        self.row_by(self.descriptor.tensor_strides()[tensor], tensor, [sequence, token, head])
+    }
+
+    /// The same in a tensor of that shape with other strides.
+    pub fn row_by(&self, strides: Strides, tensor: usize, [sequence, token, head]: [usize; 3]) -> Range<usize> {
         let is_kv = matches!(tensor, 1 | 2);
         let (outer, token) = match (self.descriptor.keys, self.offsets[usize::from(is_kv)].get(sequence)) {
             (_, Some(&start)) => (0, start as usize + token),
@@ -183,9 +195,17 @@ impl<T: Float> HostAttention<T> {
             }
             _ => (sequence, token),
         };
-        let strides = self.descriptor.tensor_strides()[tensor];
         let start = outer * strides.batch + token * strides.token + head * strides.head;
         start..start + self.descriptor.extents()[tensor].dim
+    }
+
+    /// Appends what one head of a sequence's token stands for.
+    pub(crate) fn gather(&self, tensor: usize, [sequence, token, head]: [usize; 3], gathered: &mut Vec<f32>) {
+        let row = self.row(tensor, sequence, token, head);
+        match &self.decoded[tensor] {
+            Some(decoded) => gathered.extend(&decoded[row]),
+            None => gathered.extend(self.inputs[tensor][row].iter().map(|&element| element.into() as f32)),
+        }
     }
 
     /// Uploads them.
@@ -204,6 +224,7 @@ impl<T: Float> HostAttention<T> {
                 some(rig, key_offsets)?,
                 some(rig, &self.key_lengths)?,
                 some(rig, &self.page_table)?,
+                self.descriptor.dropout.map(|_| rig.upload(&self.seed)).transpose()?,
             ],
         })
     }
@@ -212,22 +233,21 @@ impl<T: Float> HostAttention<T> {
 impl<T: Pod> DeviceAttention<T> {
     /// The views of a run.
     pub fn views<'a>(&'a self, output: ViewMut<'a, T>, log_sum_exp: Option<ViewMut<'a, f32>>) -> AttentionViews<'a, T> {
+        AttentionViews { log_sum_exp, extras: self.extras(), ..AttentionViews::new(self.input_views(), output) }
+    }
+
+    /// The queries, keys and values.
+    pub fn input_views(&self) -> [View<'_, T>; 3] {
+        self.inputs.each_ref().map(Guarded::view)
+    }
+
+    /// The optional inputs.
+    pub fn extras(&self) -> AttentionExtras<'_, T> {
         fn view<E: Pod>(operand: &Option<Guarded<E>>) -> Option<View<'_, E>> {
             operand.as_ref().map(Guarded::view)
         }
-        let [query_offsets, key_offsets, key_lengths, page_table] = self.tables.each_ref().map(view);
-        let [slopes, sinks] = self.per_head.each_ref().map(view);
-        let extras = AttentionExtras {
-            query_offsets,
-            key_offsets,
-            key_lengths,
-            page_table,
-            mask: view(&self.mask),
-            bias: view(&self.bias),
-            slopes,
-            sinks,
-            ..AttentionExtras::NONE
-        };
-        AttentionViews { log_sum_exp, extras, ..AttentionViews::new(self.inputs.each_ref().map(Guarded::view), output) }
+        let [query_offsets, key_offsets, key_lengths, page_table, seed] = self.tables.each_ref().map(view);
+        let ([slopes, sinks], mask, bias) = (self.per_head.each_ref().map(view), view(&self.mask), view(&self.bias));
+        AttentionExtras { query_offsets, key_offsets, key_lengths, page_table, mask, bias, slopes, sinks, seed }
     }
 }

@@ -10,8 +10,6 @@ use super::Random;
 pub(super) const UNOWNED_TOKENS: usize = 3;
 /// The pages of a pool that belong to no sequence.
 const SPARE_PAGES: usize = 2;
-/// Drawn heads keep a call within about this many multiplications, so that a software adapter can run it.
-const MOST_PRODUCTS: usize = 50_000_000;
 const HEADS: [[usize; 2]; 11] =
     [[1, 1], [2, 2], [5, 5], [2, 1], [8, 1], [8, 2], [3, 1], [6, 2], [14, 2], [71, 1], [160, 1]];
 
@@ -78,10 +76,17 @@ impl Scenario {
         Self { descriptor, lengths: lengths.to_vec(), content: Content::Random }
     }
 
-    /// A call whose longest sequence has these lengths, with all else drawn that needs no kernel of its own.
-    pub fn draw(mut variant: Attention, longest: [usize; 2], odd_strides: bool, random: &mut Random) -> Self {
+    /// A call whose longest sequence has these lengths, with all else drawn that needs no kernel of its own. The heads
+    /// keep it within about `most_products` multiplications, so that a software adapter can run it.
+    pub fn draw(
+        mut variant: Attention,
+        longest: [usize; 2],
+        odd_strides: bool,
+        most_products: usize,
+        random: &mut Random,
+    ) -> Self {
         let products = longest[0] * longest[1] * (variant.qk_dim + variant.v_dim);
-        let fitting = (MOST_PRODUCTS / products).max(1);
+        let fitting = (most_products / products).max(1);
         let is_ragged = matches!(variant.queries, Queries::Packed(_)) || !matches!(variant.keys, Keys::Each(_));
         let batch = if is_ragged { random.within(2..6) } else { random.within(1..4).min(fitting) };
         let choices: Vec<_> = HEADS.into_iter().filter(|heads| heads[0] <= fitting.div_ceil(batch)).collect();
@@ -155,6 +160,12 @@ impl Scenario {
         }
     }
 
+    /// Whether junk offsets may send any sequence's results to any row.
+    pub fn is_lost(&self) -> bool {
+        let Attention { queries, keys, .. } = self.descriptor;
+        self.content == Content::Junk && (matches!(queries, Queries::Packed(_)) || matches!(keys, Keys::Packed(_)))
+    }
+
     /// Whether a sequence's results mean nothing.
     pub fn is_spoiled(&self, sequence: usize) -> bool {
         sequence % 2 == 1 && matches!(self.content, Content::NanNeighbours | Content::Junk)
@@ -174,6 +185,7 @@ fn draw_options(variant: Attention, random: &mut Random) -> Attention {
         scale: if factor == 1.0 { variant.scale } else { Some(factor * variant.score_scale()) },
         corner: random.pick(&[Corner::TopLeft, Corner::BottomRight, Corner::BottomRight]),
         soft_cap: variant.soft_cap.map(|_| random.pick(&[1.5, 5.0, 50.0])),
+        dropout: variant.dropout.map(|_| random.pick(&[0.1, 0.1, 0.3, 0.5, 0.9])),
         ..variant
     }
 }
@@ -191,6 +203,9 @@ impl fmt::Display for Scenario {
         write!(f, " scale={scale} window={:?},{:?} {corner:?}", window.before, window.after)?;
         if let Some(cap) = self.descriptor.soft_cap {
             write!(f, " cap={cap}")?;
+        }
+        if let Some(chance) = self.descriptor.dropout {
+            write!(f, " dropout={chance}")?;
         }
         if let Some(Mask { covers, strides, .. }) = self.descriptor.mask {
             write!(f, " mask={covers:?} by {strides:?}")?;

@@ -1,6 +1,9 @@
 //! [`Attention`] and [`flashweld::MergeAttention`].
 
+use std::ops::Range;
+
 use flashweld::{Attention, Corner, MaskKind};
+use flashweld_core::attention::dropout;
 
 use crate::{
     Approx, Float,
@@ -28,16 +31,35 @@ pub struct Attended {
 
 /// The keys and values of one KV head of one sequence, gathered once for all the queries that read them.
 pub struct KvHead<'a, T> {
-    call: &'a HostAttention<T>,
+    pub(super) call: &'a HostAttention<T>,
     sequence: usize,
     keys: Vec<f32>,
     values: Vec<f32>,
+}
+
+/// One head of one query.
+pub(super) struct Query {
+    index: usize,
+    head: usize,
+    /// Its own key.
+    own: i64,
+    pub elements: Vec<f32>,
+    /// What its keys share in dropout's hash.
+    word: u32,
+}
+
+pub(super) struct Score {
+    key: usize,
+    pub value: Approx,
+    /// The derivative of the soft cap.
+    pub slope: Approx,
 }
 
 /// A key's share of the softmax.
 struct Weight {
     key: usize,
     probability: f64,
+    kept: f64,
     allowance: f64,
 }
 
@@ -47,10 +69,7 @@ impl<'a, T: Float> KvHead<'a, T> {
         let count = call.lengths(sequence)[1];
         let [keys, values] = [1, 2].map(|tensor| {
             let mut gathered = Vec::with_capacity(count * call.descriptor.extents()[tensor].dim);
-            for key in 0..count {
-                let row = &call.inputs[tensor][call.row(tensor, sequence, key, kv_head)];
-                gathered.extend(row.iter().map(|&element| element.into() as f32));
-            }
+            (0..count).for_each(|key| call.gather(tensor, [sequence, key, kv_head], &mut gathered));
             gathered
         });
         Self { call, sequence, keys, values }
@@ -59,7 +78,9 @@ impl<'a, T: Float> KvHead<'a, T> {
     /// Attends with a query of the sequence, in a head that reads this KV head.
     pub fn attend(&self, query: usize, head: usize) -> Attended {
         let Attention { v_dim, sinks, .. } = self.call.descriptor;
-        let scores = self.scores(query, head);
+        let query = self.query(query, head);
+        let scores: Vec<_> =
+            self.keys().filter_map(|key| self.score(&query, key)).map(|at| (at.key, at.value)).collect();
         let sink = if sinks { f64::from(self.call.sinks[head]) } else { f64::NEG_INFINITY };
         if scores.is_empty() {
             return Attended { output: vec![Approx::exact(0); v_dim], log_sum_exp: logarithm(sink, 1.0) };
@@ -71,7 +92,7 @@ impl<'a, T: Float> KvHead<'a, T> {
             let rounding =
                 INDEPENDENT_ROUNDINGS * T::ROUNDING * probability + UNDERFLOWS * T::UNDERFLOW.min(probability);
             let relative = score.allowance + exp_error(score.value - largest);
-            Weight { key, probability, allowance: probability * relative + rounding }
+            Weight { key, probability, kept: self.kept(&query, key), allowance: probability * relative + rounding }
         };
         let weights: Vec<Weight> = scores.iter().map(weigh).collect();
         let denominator = Approx::sum(weights.iter().map(|weight| weight.probability));
@@ -87,47 +108,75 @@ impl<'a, T: Float> KvHead<'a, T> {
         }
     }
 
-    /// Each key that the query sees, with its score.
-    fn scores(&self, query: usize, head: usize) -> Vec<(usize, Approx)> {
+    /// Gathers a query of the sequence.
+    pub(super) fn query(&self, index: usize, head: usize) -> Query {
         let Self { call, sequence, .. } = *self;
-        let Attention { qk_dim, window, corner, soft_cap, alibi, mask, .. } = call.descriptor;
         let [queries, keys] = call.lengths(sequence);
-        let own = query as i64 + if corner == Corner::BottomRight { keys as i64 - queries as i64 } else { 0 };
-        let row: Vec<f64> = call.inputs[0][call.row(0, sequence, query, head)].iter().map(|&q| q.into()).collect();
-        let scale = Approx::exact(call.descriptor.score_scale());
-        let score = |(key, elements): (usize, &[f32])| {
-            let distance = own.abs_diff(key as i64) as usize;
-            if (if (key as i64) < own { window.before } else { window.after }).is_some_and(|most| distance > most) {
-                return None;
-            }
-            let terms = row.iter().zip(elements).map(|(q, &k)| q * f64::from(k));
-            let (dot, squares) = terms.fold((0.0, 0.0), |(dot, squares), term| (dot + term, squares + term * term));
-            let mut score = Approx::summed(qk_dim as f64, dot, squares) * scale;
-            if let Some(cap) = soft_cap.map(f64::from) {
-                let tanh = (score.value / cap).tanh();
-                let inherited = score.allowance * (1.0 - tanh * tanh);
-                score = Approx::relative(cap * tanh, FEW_ROUNDINGS).widened(inherited + cap * TANH_ERROR);
-            }
-            if alibi {
-                score = score + Approx::exact(-f64::from(call.slopes[head]) * distance as f64);
-            }
-            let Some(mask) = mask else { return Some((key, score)) };
-            let at: usize = [sequence, head, query, key].iter().zip(mask.strides).map(|(at, step)| at * step).sum();
-            if mask.kind == MaskKind::Boolean {
-                return (call.mask[at] != 0).then_some((key, score));
-            }
-            let bias = Approx::exact(call.bias[at]);
-            // A bias that swallows the score in f64 does so in f32 too, so such keys tie exactly.
-            let score = if bias.value + score.value.abs() + 1.0 == bias.value { bias } else { score + bias };
-            (bias.value != f64::NEG_INFINITY).then_some((key, score))
+        let shift = if call.descriptor.corner == Corner::BottomRight { keys as i64 - queries as i64 } else { 0 };
+        let mut elements = Vec::new();
+        call.gather(0, [sequence, index, head], &mut elements);
+        let word = dropout::row_word(call.seed, sequence as u32, head as u32, index as u32);
+        Query { index, head, own: index as i64 + shift, elements, word }
+    }
+
+    /// The keys of the sequence.
+    pub(super) fn keys(&self) -> Range<usize> {
+        0..self.keys.len() / self.call.descriptor.qk_dim
+    }
+
+    pub(super) fn key(&self, key: usize) -> &[f32] {
+        let dim = self.call.descriptor.qk_dim;
+        &self.keys[key * dim..][..dim]
+    }
+
+    pub(super) fn value(&self, key: usize) -> &[f32] {
+        let dim = self.call.descriptor.v_dim;
+        &self.values[key * dim..][..dim]
+    }
+
+    /// What dropout multiplies a probability by.
+    pub(super) fn kept(&self, query: &Query, key: usize) -> f64 {
+        let factor = |chance| {
+            f64::from(dropout::keeps(query.word, key as u32, dropout::threshold(chance))) / (1.0 - f64::from(chance))
         };
-        self.keys.chunks(qk_dim).enumerate().filter_map(score).collect()
+        self.call.descriptor.dropout.map_or(1.0, factor)
+    }
+
+    /// The score of a key, if the query sees it.
+    pub(super) fn score(&self, query: &Query, key: usize) -> Option<Score> {
+        let (Self { call, sequence, .. }, Query { index, head, own, .. }) = (self, query);
+        let Attention { window, soft_cap, alibi, mask, .. } = call.descriptor;
+        let distance = own.abs_diff(key as i64) as usize;
+        if (if (key as i64) < *own { window.before } else { window.after }).is_some_and(|most| distance > most) {
+            return None;
+        }
+        let mut value = dot(&query.elements, self.key(key)) * Approx::exact(call.descriptor.score_scale());
+        let mut slope = Approx::exact(1);
+        if let Some(cap) = soft_cap.map(f64::from) {
+            let tanh = (value.value / cap).tanh();
+            let inherited = value.allowance * (1.0 - tanh * tanh);
+            value = Approx::relative(cap * tanh, FEW_ROUNDINGS).widened(inherited + cap * TANH_ERROR);
+            slope = Approx::exact(1.0 - tanh * tanh).widened(2.0 * value.allowance / cap);
+        }
+        if alibi {
+            value = value + Approx::exact(-f64::from(call.slopes[*head]) * distance as f64);
+        }
+        let Some(mask) = mask else { return Some(Score { key, value, slope }) };
+        let at: usize = [*sequence, *head, *index, key].iter().zip(mask.strides).map(|(at, step)| at * step).sum();
+        if mask.kind == MaskKind::Boolean {
+            return (call.mask[at] != 0).then_some(Score { key, value, slope });
+        }
+        let bias = Approx::exact(call.bias[at]);
+        // A bias that swallows the score in f64 does so in f32 too, so such keys tie exactly.
+        let value = if bias.value + value.value.abs() + 1.0 == bias.value { bias } else { value + bias };
+        (bias.value != f64::NEG_INFINITY).then_some(Score { key, value, slope })
     }
 
     /// The weighted sum of the values, with a denominator that may be off by a share of `denominator_error`.
     fn average(&self, weights: &[Weight], denominator_error: f64) -> Vec<Approx> {
         let dim = self.call.descriptor.v_dim;
-        let row = |weight: &Weight| self.values[weight.key * dim..][..dim].iter().map(|&value| f64::from(value));
+        let row =
+            |&Weight { key, kept, .. }: &Weight| self.value(key).iter().map(move |&value| kept * f64::from(value));
         let [mut sums, mut squares, mut errors] = [(); 3].map(|()| vec![0.0; dim]);
         for weight in weights {
             for ((sum, square), value) in sums.iter_mut().zip(&mut squares).zip(row(weight)) {
@@ -166,8 +215,25 @@ pub fn merge(parts: [&Attended; 2]) -> Attended {
     Attended { output, log_sum_exp: logarithm(largest, total).widened(inherited) }
 }
 
+/// A dot product, summed in lanes so that it vectorizes.
+pub(super) fn dot(first: &[f32], second: &[f32]) -> Approx {
+    const LANES: usize = 8;
+    let [mut sums, mut squares] = [[0.0; LANES]; 2];
+    let mut add = |first: &[f32], second: &[f32]| {
+        for (lane, (&first, &second)) in first.iter().zip(second).enumerate() {
+            let term = f64::from(first) * f64::from(second);
+            sums[lane] += term;
+            squares[lane] += term * term;
+        }
+    };
+    let [(firsts, first_rest), (seconds, second_rest)] = [first, second].map(<[f32]>::as_chunks::<LANES>);
+    firsts.iter().zip(seconds).for_each(|(first, second)| add(first, second));
+    add(first_rest, second_rest);
+    Approx::summed(first.len() as f64, sums.iter().sum(), squares.iter().sum())
+}
+
 /// The relative error allowed to `exp`, which grows with the rounding of its argument.
-fn exp_error(argument: f64) -> f64 {
+pub(super) fn exp_error(argument: f64) -> f64 {
     FEW_ROUNDINGS * (2.0 + argument.abs())
 }
 

@@ -1,6 +1,7 @@
 //! Every op in plain f64, with the error that a kernel's f32 arithmetic may add.
 
 mod attention;
+mod backward;
 mod decode;
 mod product;
 mod sampling;
@@ -8,6 +9,7 @@ mod turbo;
 mod weights;
 
 pub use attention::{Attended, KvHead, merge};
+pub use backward::{Backward, QueryGradients, Saved};
 pub use decode::attend;
 use flashweld::{Activation, NO_POSITION, QkvEpilogue, Rope, RopePairing};
 pub use product::{WeightRow, round_token, unit_roundoff};

@@ -5,6 +5,8 @@ use std::num::ParseIntError;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use flashweld::{Algorithm, Attention, DeviceKind, Dtype, Mask, MaskKind, Switch, Window};
 
+use super::attention_modes::{Mode, STRATEGIES};
+
 const DTYPES: &[(&str, Dtype)] = &[("f32", Dtype::F32), ("f16", Dtype::F16), ("bf16", Dtype::BF16)];
 const ALGORITHMS: &[(&str, Algorithm)] =
     &[("naive", Algorithm::Naive), ("tiled", Algorithm::Tiled), ("flash", Algorithm::Flash)];
@@ -51,6 +53,17 @@ pub struct Cells {
     /// Time head dimensions 64, 128 and 256 at lengths 1,024, 4,096 and 16,384, causal and not.
     #[arg(long, conflicts_with_all = ["head_dim", "length", "causal"])]
     pub grid: bool,
+    /// Time the backward pass, which counts as 2.5 times the work.
+    #[arg(long, conflicts_with_all = ["algorithm", "quantized"])]
+    pub backward: bool,
+    /// Time floats and then these strategies, quantizing included: int8 or int4, then any of -tensor, -blockN,
+    /// -asymmetric, -rotated, -unrotated, -uncentred and -centredN. A/B/C gives queries, keys and values one each, or `float`.
+    /// With no list, it times a table of them.
+    #[arg(
+        long, value_delimiter = ',', value_name = "STRATEGY,…", value_parser = Mode::quantized,
+        num_args = 0.., default_missing_values = STRATEGIES, conflicts_with = "algorithm"
+    )]
+    quantized: Vec<Mode>,
     /// The type of the inputs and the output.
     #[arg(long, default_value = "bf16", value_parser = one_of(DTYPES))]
     pub dtype: Dtype,
@@ -72,6 +85,9 @@ pub struct Cells {
     /// The bound of the scores.
     #[arg(long, value_name = "X")]
     soft_cap: Option<f32>,
+    /// The chance that a probability is dropped.
+    #[arg(long, value_name = "X")]
+    dropout: Option<f32>,
     /// Add a dense mask of queries × keys, which all sequences and heads share.
     #[arg(long, value_parser = one_of(MASKS))]
     mask: Option<MaskKind>,
@@ -92,6 +108,7 @@ impl Cells {
     fn shows_presets(&self) -> bool {
         let Self { head_dim, length, causal, algorithm, subtiling, pipelining, grid, .. } = self;
         !grid
+            && self.quantized.is_empty()
             && head_dim.len() + length.len() + causal.len() + algorithm.len() + subtiling.len() + pipelining.len() == 0
     }
 
@@ -120,10 +137,15 @@ impl Cells {
             kv_heads: self.kv_heads.unwrap_or(heads),
             window: Window { before: self.window, after: if causal { Some(0) } else { self.window } },
             soft_cap: self.soft_cap,
+            dropout: self.dropout,
             mask: self.mask.map(|kind| Mask { kind, covers: lengths, strides: [0, head_stride, length, 1] }),
             ..Attention::new(self.dtype, batch, lengths, heads, qk_dim)
         };
         Shape { preset: None, lengths, descriptor }
+    }
+
+    pub fn modes(&self) -> Vec<Mode> {
+        [&[if self.backward { Mode::Backward } else { Mode::Forward }], &self.quantized[..]].concat()
     }
 
     pub fn ways(&self) -> Vec<Way> {
@@ -132,7 +154,7 @@ impl Cells {
         if self.shows_presets() {
             let forced = product(&[Algorithm::Flash], &[Off, On], &[Off, On]);
             let [naive, tiled, flash] = [Algorithm::Naive, Algorithm::Tiled, Algorithm::Flash].map(unswitched);
-            return [naive, tiled, forced, flash].concat();
+            return [naive, tiled, forced, flash][if self.backward { 2 } else { 0 }..].concat();
         }
         let ways = |&algorithm| match algorithm {
             Algorithm::Flash => product(&[algorithm], or(&self.subtiling, &[Auto]), or(&self.pipelining, &[Auto])),

@@ -2,6 +2,8 @@
 
 pub mod attention;
 mod attention_cells;
+mod attention_modes;
+mod attention_runs;
 pub mod decode;
 pub mod fused;
 pub mod matmul;

@@ -15,11 +15,17 @@ use crate::{
 };
 
 /// An element, from its token, head and dimension.
-type Formula = fn([usize; 3]) -> f32;
+pub(in crate::cases) type Formula = fn([usize; 3]) -> f32;
 
-const ZERO: Formula = |_| 0.0;
-const ONE: Formula = |_| 1.0;
+pub(in crate::cases) const ZERO: Formula = |_| 0.0;
+pub(in crate::cases) const ONE: Formula = |_| 1.0;
 const TOKEN: Formula = |[token, ..]| token as f32;
+/// A query and two keys that differ only in the last of 80 dimensions, with values of 0 and 4.
+pub(in crate::cases) const LAST_OF_80: [Formula; 3] = [
+    |[.., dim]| f32::from(dim == 79),
+    |[token, _, dim]| f32::from(dim == 79 && token == 1) * 3f32.ln(),
+    |[token, ..]| 4.0 * token as f32,
+];
 
 pub(super) fn cases() -> Vec<Case> {
     let one = |variant: Variant, lengths| Scenario::new(variant.descriptor(), [1, 1], &[lengths]);
@@ -27,11 +33,6 @@ pub(super) fn cases() -> Vec<Case> {
     top_left.descriptor.corner = Corner::TopLeft;
     let mut unscaled = one(SINGLE_80, [1, 2]);
     unscaled.descriptor.scale = Some(1.0);
-    let last_dimension: [Formula; 3] = [
-        |[.., dim]| f32::from(dim == 79),
-        |[token, _, dim]| f32::from(dim == 79 && token == 1) * 3f32.ln(),
-        |[token, ..]| 4.0 * token as f32,
-    ];
     let empty = Scenario::new(PACKED.descriptor(), [1, 1], &[[0, 3], [2, 2]]);
     let grouped = Scenario::new(PLAIN.descriptor(), [28, 4], &[[3, 5]]);
     let batch = Scenario::new(NARROW.descriptor(), [1, 1], &vec![[1, 1]; HUGE_BATCH]);
@@ -47,7 +48,7 @@ pub(super) fn cases() -> Vec<Case> {
             [1.0, 1.5][query]
         }),
         known("groups of 7", grouped, [ONE, ONE, |[_, head, _]| head as f32], |[_, head, _]| (head / 7) as f32),
-        known("the last of 80 dimensions", unscaled, last_dimension, |_| 3.0),
+        known("the last of 80 dimensions", unscaled, LAST_OF_80, |_| 3.0),
         known("a sum past the range of f16", one(PLAIN_F16, [130, 4096]), [ZERO, ONE, |_| 100.0], |_| 100.0),
         // With one key, the reference's output is the value.
         super::case("flash: a batch of 65,536".into(), vec![batch], 0),

@@ -1,6 +1,6 @@
 //! The cases of [`Attention`]. Each variant is compiled once, and runs many lengths and layouts.
 
-mod known;
+pub(super) mod known;
 pub(super) mod variants;
 pub(super) mod verify;
 
@@ -19,13 +19,14 @@ use crate::{
 const LENGTHS: [[usize; 2]; 10] =
     [[1, 1], [63, 65], [65, 63], [129, 129], [128, 256], [70, 1], [261, 517], [400, 190], [1, 2500], [5, 1100]];
 /// Enough to give each block of a persistent kernel on an H100 several tiles.
-const MANY_TILES: usize = 4 * 132;
+pub(super) const MANY_TILES: usize = 4 * 132;
+const MOST_PRODUCTS: usize = 50_000_000;
 const REPLAYS: usize = 2;
 
 pub(super) fn cases() -> Vec<Case> {
     let variants = variants::TABLE.into_iter().map(|variant| {
         let name = format!("flash: {}", variant.label());
-        let scenarios = draw_scenarios(variant, &LENGTHS, &mut Random::new(seed_of(&name)));
+        let scenarios = draw_scenarios(variant, &LENGTHS, MOST_PRODUCTS, &mut Random::new(seed_of(&name)));
         case(name, scenarios, 0)
     });
     let tiles = [PLAIN, PLAIN_F16, CAUSAL, PACKED, PAGED].map(many_tiles);
@@ -46,14 +47,20 @@ pub(super) fn random_case(random: &mut Random) -> Case {
     let mut features = Vec::new();
     let variant = variants::draw(&mut features, random);
     let lengths = [[70, 70], [300, 300], [8, 2000]].map(|limits| limits.map(|limit| random.within(1..limit)));
-    case(format!("flash: random {}", variant.label()), draw_scenarios(variant, &lengths, random), 0)
+    case(format!("flash: random {}", variant.label()), draw_scenarios(variant, &lengths, MOST_PRODUCTS, random), 0)
 }
 
 /// A call for each pair of lengths, after one with junk if the variant reads any sizes on the device.
-fn draw_scenarios(variant: Variant, lengths: &[[usize; 2]], random: &mut Random) -> Vec<Scenario> {
+pub(super) fn draw_scenarios(
+    variant: Variant,
+    lengths: &[[usize; 2]],
+    most_products: usize,
+    random: &mut Random,
+) -> Vec<Scenario> {
     let descriptor = variant.descriptor();
     let reads_sizes = !matches!((descriptor.queries, descriptor.keys), (Queries::Each(_), Keys::Each(_)));
-    let mut draw = |&longest: &[usize; 2]| Scenario::draw(descriptor, longest, variant.has_odd_strides(), random);
+    let mut draw =
+        |&longest: &[usize; 2]| Scenario::draw(descriptor, longest, variant.has_odd_strides(), most_products, random);
     let junk = reads_sizes.then(|| Scenario { content: Content::Junk, ..draw(&[40, 150]) });
     junk.into_iter().chain(lengths.iter().map(draw)).collect()
 }
@@ -127,17 +134,19 @@ fn case(name: String, scenarios: Vec<Scenario>, replays: usize) -> Case {
     Case::new(name, plan, move |rig, calls| {
         let mut workspace = rig.workspace(calls.iter().map(|(_, plan)| plan.workspace_bytes()).fold(0, usize::max))?;
         for (index, (scenario, plan)) in calls.iter().enumerate() {
-            with_dtype!(scenario.descriptor.dtype, check(rig, scenario, plan, &mut workspace, replays)).map_err(
-                |failure| match failure {
-                    Failure::Mismatch(fault) => {
-                        Failure::Mismatch(format!("call {index}: {fault}; {scenario}; {}", plan.explain()))
-                    }
-                    other => other,
-                },
-            )?;
+            with_dtype!(scenario.descriptor.dtype, check(rig, scenario, plan, &mut workspace, replays))
+                .map_err(|failure| in_call(failure, index, scenario, &plan.explain()))?;
         }
         Ok(())
     })
+}
+
+/// Adds to a wrong result which call of its case it came from.
+pub(super) fn in_call(failure: Failure, index: usize, scenario: &Scenario, kernels: &str) -> Failure {
+    match failure {
+        Failure::Mismatch(fault) => Failure::Mismatch(format!("call {index}: {fault}; {scenario}; {kernels}")),
+        other => other,
+    }
 }
 
 fn check<T: Float>(

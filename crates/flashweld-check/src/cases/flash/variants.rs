@@ -31,13 +31,18 @@ pub(in crate::cases) enum Feature {
     /// Some calls have strides that no wide load takes. Tensors of odd dimensions or of f32 have them anyway.
     OddStrides,
     LogSumExp,
+    Dropout,
+    /// The backward pass writes the gradient of the bias.
+    BiasGradient,
+    /// The same for the sinks.
+    SinkGradient,
     Naive,
     Tiled,
 }
 
 /// A type, the dimensions of a key and of a value, subtiling and pipelining, and the other options.
 #[derive(Debug, Clone, Copy)]
-pub(in crate::cases) struct Variant<'a>(Dtype, [usize; 2], [Switch; 2], &'a [Feature]);
+pub(in crate::cases) struct Variant<'a>(pub Dtype, pub [usize; 2], pub [Switch; 2], pub &'a [Feature]);
 
 pub(super) const PLAIN: Variant = Variant(BF16, [128, 128], [Auto, Auto], &[]);
 pub(super) const PLAIN_CAUSAL: Variant = Variant(BF16, [128, 128], [On, On], &[Causal]);
@@ -115,7 +120,8 @@ impl Variant<'_> {
                 Padded => call.keys = Keys::Padded(128),
                 Paged(page_tokens) => call.keys = Keys::Paged { pages: 1, page_tokens, table_width: 1 },
                 NonPositiveScale => call.scale = Some(-call.score_scale()),
-                OddStrides => {}
+                OddStrides | BiasGradient | SinkGradient => {}
+                Dropout => call.dropout = Some(0.25),
                 LogSumExp => call.log_sum_exp = true,
                 Naive => call.algorithm = Algorithm::Naive,
                 Tiled => call.algorithm = Algorithm::Tiled,
@@ -138,7 +144,7 @@ impl Variant<'_> {
 }
 
 /// Draws any variant, which borrows `features`.
-pub(super) fn draw<'a>(features: &'a mut Vec<Feature>, random: &mut Random) -> Variant<'a> {
+pub(in crate::cases) fn draw<'a>(features: &'a mut Vec<Feature>, random: &mut Random) -> Variant<'a> {
     // Each has its choices, and the odds against them.
     let axes: [(&[Feature], usize); 12] = [
         (&[Causal, Causal, WindowAfter], 2),

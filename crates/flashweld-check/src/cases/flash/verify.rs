@@ -1,18 +1,18 @@
 //! Runs one attention call, and compares it with the reference.
 
-use flashweld::{Attention, Keys, Plan, Queries, Workspace};
+use flashweld::{Attention, Plan, Workspace};
 use rayon::prelude::*;
 
 use crate::{
     Approx, Failure, Float, Guarded, Rig,
-    data::{Content, DeviceAttention, HostAttention, Scenario},
+    data::{DeviceAttention, HostAttention, Scenario},
     reference::KvHead,
 };
 
 /// The reference samples the rows of a call that has more multiplications than this.
 const CHECKED_PRODUCTS: usize = 12_000_000;
 /// What the elements between an output's rows hold, and must keep.
-const GAP: f32 = -77.0;
+pub(in crate::cases) const GAP: f32 = -77.0;
 
 /// What the output and the log-sum-exp should hold.
 pub(in crate::cases) struct Expected(pub [Vec<Approx>; 2]);
@@ -20,19 +20,12 @@ pub(in crate::cases) struct Expected(pub [Vec<Approx>; 2]);
 impl Expected {
     pub fn new<T: Float>(call: &HostAttention<T>, scenario: &Scenario) -> Self {
         let descriptor = call.descriptor;
-        let Attention { batch, heads, kv_heads, qk_dim, v_dim, queries, keys, .. } = descriptor;
+        let Attention { batch, heads, kv_heads, .. } = descriptor;
         let (extents, strides, group) = (descriptor.extents(), descriptor.tensor_strides(), descriptor.group());
-        // Junk offsets may send any sequence's results to any row.
-        let is_lost = scenario.content == Content::Junk
-            && (matches!(queries, Queries::Packed(_)) || matches!(keys, Keys::Packed(_)));
+        let is_lost = scenario.is_lost();
         let unowned = if is_lost { Approx::ANY } else { Approx::exact(GAP) };
         let [mut output, mut log_sum_exp] = [3, 4].map(|tensor| vec![unowned; extents[tensor].span(strides[tensor])]);
-        let scores: usize = (0..batch).map(|sequence| call.lengths(sequence).iter().product::<usize>()).sum();
-        // A stride that shares no factor with the heads or a tile meets every head and every row of a tile.
-        let least_stride = (scores * heads * (qk_dim + v_dim)).div_ceil(CHECKED_PRODUCTS).max(1);
-        let is_coprime =
-            |&stride: &usize| !(2..=stride).any(|factor| [stride, 2 * heads].map(|n| n % factor) == [0, 0]);
-        let stride = (least_stride..).find(is_coprime).unwrap_or(least_stride);
+        let stride = sampling_stride(call);
 
         let attend = |index: usize| {
             let (sequence, kv_head) = (index / kv_heads, index % kv_heads);
@@ -61,6 +54,22 @@ impl Expected {
     }
 }
 
+/// The reference checks one row in this many. Sharing no factor with the heads or a tile, it meets every head and every
+/// row of a tile.
+pub(in crate::cases) fn sampling_stride<T: Float>(call: &HostAttention<T>) -> usize {
+    let Attention { batch, heads, qk_dim, v_dim, .. } = call.descriptor;
+    let scores: usize = (0..batch).map(|sequence| call.lengths(sequence).iter().product::<usize>()).sum();
+    let least = (scores * heads * (qk_dim + v_dim)).div_ceil(CHECKED_PRODUCTS).max(1);
+    let is_coprime = |&stride: &usize| !(2..=stride).any(|factor| [stride, 2 * heads].map(|n| n % factor) == [0, 0]);
+    (least..).find(is_coprime).unwrap_or(least)
+}
+
+/// An output with poison wherever a call must write.
+pub(in crate::cases) fn blank<E: Float>(rig: &Rig, expected: &[Approx]) -> Result<Guarded<E>, Failure> {
+    let blank = |&element: &Approx| if element == Approx::exact(GAP) { E::nearest(GAP) } else { E::POISON };
+    rig.upload(&expected.iter().map(blank).collect::<Vec<_>>())
+}
+
 /// What a call writes.
 pub(in crate::cases) struct Results<T> {
     pub output: Guarded<T>,
@@ -70,10 +79,6 @@ pub(in crate::cases) struct Results<T> {
 impl<T: Float> Results<T> {
     /// Poison wherever the call must write.
     pub fn new(rig: &Rig, descriptor: &Attention, Expected([output, log_sum_exp]): &Expected) -> Result<Self, Failure> {
-        fn blank<E: Float>(rig: &Rig, expected: &[Approx]) -> Result<Guarded<E>, Failure> {
-            let blank = |&element: &Approx| if element == Approx::exact(GAP) { E::nearest(GAP) } else { E::POISON };
-            rig.upload(&expected.iter().map(blank).collect::<Vec<_>>())
-        }
         let log_sum_exp = descriptor.log_sum_exp.then(|| blank(rig, log_sum_exp)).transpose()?;
         Ok(Self { output: blank(rig, output)?, log_sum_exp })
     }
