@@ -14,7 +14,7 @@ use super::{
         terms::Columns,
         tile::{Tile, folded_heads},
     },
-    Consumer, clear_sums,
+    Consumer, ConsumerExpand, clear_sums,
 };
 use crate::kernels::{
     U4,

@@ -16,7 +16,7 @@ use super::{
         terms::Columns,
         tile::Tile,
     },
-    Consumer, clear_sums, start_mixing, step_bytes,
+    Consumer, ConsumerExpand, clear_sums, start_mixing, step_bytes,
 };
 use crate::kernels::{
     U4,
