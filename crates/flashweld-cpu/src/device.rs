@@ -94,9 +94,6 @@ impl Backend for Cpu {
             let reason = "the tiled kernel needs a GPU's matrix instructions: on the CPU use `Auto`".into();
             return Err(Error::Descriptor { op: op.name(), reason });
         }
-        if let Op::Backward(_) = op {
-            return Err(Error::Descriptor { op: op.name(), reason: "the CPU cannot train yet".into() });
-        }
         if let Op::IntegerAttention(_) | Op::QuantizeTensor { .. } = op {
             return Err(Error::Descriptor { op: op.name(), reason: "the CPU has no quantized attention yet".into() });
         }

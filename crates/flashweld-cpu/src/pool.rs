@@ -291,6 +291,11 @@ impl Drop for Abort {
     }
 }
 
+/// Waits within a step for what another of its threads is already doing.
+pub(crate) fn wait_for(ready: impl Fn() -> bool) {
+    wait_until(ready, &mut Lookahead::default(), || thread::sleep(NAP));
+}
+
 /// Fetches ahead, spins, yields and then calls `sleep`, until `ready`. After a sleep it starts over.
 fn wait_until(ready: impl Fn() -> bool, lookahead: &mut Lookahead, sleep: impl Fn()) {
     const SPINS_PER_CLOCK_READ: usize = 64;

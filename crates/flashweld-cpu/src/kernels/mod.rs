@@ -92,7 +92,8 @@ impl<S: Simd> Planner for S {
                 Box::new(sample::Sample { simd, tokens, vocabulary, sampling, slots: threads.min(tokens) })
             }
             Op::Attention(descriptor) => attention::plan(simd, descriptor, threads),
-            Op::Backward(_) | Op::IntegerAttention(_) | Op::QuantizeTensor { .. } => {
+            Op::Backward(descriptor) => attention::plan_backward(simd, descriptor, threads),
+            Op::IntegerAttention(_) | Op::QuantizeTensor { .. } => {
                 unreachable!("the device refuses it")
             }
             Op::Merge { dtype, rows, dim } => attention::plan_merge(simd, dtype, rows, dim),

@@ -3,6 +3,7 @@
 //! Each thread has buffers of its own, and takes the next item of the [`schedule`] until none is left. If the keys are
 //! split, a second step joins each row's splits in order, so no bit depends on which thread did what.
 
+mod backward;
 mod direct;
 mod dropout;
 mod format;
@@ -21,7 +22,7 @@ use std::{
 };
 
 use flashweld_core::{
-    attention::{Algorithm, Attention, Dtype},
+    attention::{Algorithm, Attention, AttentionBackward, Dtype},
     operand::Operands,
 };
 use half::{bf16, f16};
@@ -45,18 +46,25 @@ use crate::{
     simd::{LANES, Simd},
 };
 
-pub(super) fn plan<S: Simd>(simd: S, descriptor: Attention, threads: usize) -> Box<dyn Routine> {
-    match descriptor.dtype {
-        Dtype::F32 => Planned::boxed(Widened::<S, f32>::new(simd), descriptor, threads),
-        Dtype::F16 => Planned::boxed(Widened::<S, f16>::new(simd), descriptor, threads),
-        Dtype::BF16 => {
+/// Calls `$plan` with the fastest [`Format`] for a type, and then the other arguments.
+macro_rules! with_format {
+    ($simd:expr, $dtype:expr, $plan:path, $($argument:expr),*) => {
+        match $dtype {
+            Dtype::F32 => $plan(Widened::<_, f32>::new($simd), $($argument),*),
+            Dtype::F16 => $plan(Widened::<_, f16>::new($simd), $($argument),*),
             #[cfg(target_arch = "x86_64")]
-            if let Some(pairs) = crate::simd::Avx512Bf16::detect(simd) {
-                return Planned::boxed(pairs, descriptor, threads);
-            }
-            Planned::boxed(Widened::<S, bf16>::new(simd), descriptor, threads)
+            Dtype::BF16 if let Some(pairs) = crate::simd::Avx512Bf16::detect($simd) => $plan(pairs, $($argument),*),
+            Dtype::BF16 => $plan(Widened::<_, bf16>::new($simd), $($argument),*),
         }
-    }
+    };
+}
+
+pub(super) fn plan<S: Simd>(simd: S, descriptor: Attention, threads: usize) -> Box<dyn Routine> {
+    with_format!(simd, descriptor.dtype, Planned::boxed, descriptor, threads)
+}
+
+pub(super) fn plan_backward<S: Simd>(simd: S, descriptor: AttentionBackward, threads: usize) -> Box<dyn Routine> {
+    with_format!(simd, descriptor.forward.dtype, backward::plan, descriptor, threads)
 }
 
 pub(super) fn plan_merge<S: Simd>(simd: S, dtype: Dtype, rows: usize, dim: usize) -> Box<dyn Routine> {

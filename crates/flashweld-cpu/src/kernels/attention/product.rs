@@ -17,7 +17,20 @@ pub(super) struct Grid<'a> {
     pub stride: usize,
 }
 
-impl Grid<'_> {
+impl<'a> Grid<'a> {
+    /// Cuts grids with these runs and strides from `memory`, which is at least [`Grid::total_len`] long.
+    pub fn carve<const N: usize>(mut memory: &'a mut [Vector], shapes: [[usize; 2]; N]) -> [Self; N] {
+        shapes.map(|[runs, stride]| Self {
+            vectors: memory.split_off_mut(..runs * stride).expect("the memory holds every grid"),
+            stride,
+        })
+    }
+
+    /// The vectors of grids with these runs and strides.
+    pub fn total_len(shapes: &[[usize; 2]]) -> usize {
+        shapes.iter().map(|[runs, stride]| runs * stride).sum()
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.vectors.len() / self.stride
@@ -68,6 +81,15 @@ pub(super) struct Product<'a> {
 
 impl Product<'_> {
     pub fn compute<M: Multiplier>(&self, multiplier: M, target: &mut Grid<'_>) {
+        self.panels::<M, false>(multiplier, target);
+    }
+
+    /// The same, where a run of `left` is a step of the depth, with a word for each row.
+    pub fn compute_transposed<M: Multiplier>(&self, multiplier: M, target: &mut Grid<'_>) {
+        self.panels::<M, true>(multiplier, target);
+    }
+
+    fn panels<M: Multiplier, const TRANSPOSED: bool>(&self, multiplier: M, target: &mut Grid<'_>) {
         let (most_rows, most_strips) = match M::Simd::REGISTERS {
             32.. => (6, 4),
             8.. => (6, 1),
@@ -78,10 +100,10 @@ impl Product<'_> {
         for parts_left in (1..=self.strips.len().div_ceil(most_strips)).rev() {
             let strips = (self.strips.end - strip).div_ceil(parts_left).min(most_strips);
             match strips {
-                1 => self.panel::<M, 1>(multiplier, most_rows, strip, target),
-                2 => self.panel::<M, 2>(multiplier, most_rows, strip, target),
-                3 => self.panel::<M, 3>(multiplier, most_rows, strip, target),
-                4 => self.panel::<M, 4>(multiplier, most_rows, strip, target),
+                1 => self.panel::<M, TRANSPOSED, 1>(multiplier, most_rows, strip, target),
+                2 => self.panel::<M, TRANSPOSED, 2>(multiplier, most_rows, strip, target),
+                3 => self.panel::<M, TRANSPOSED, 3>(multiplier, most_rows, strip, target),
+                4 => self.panel::<M, TRANSPOSED, 4>(multiplier, most_rows, strip, target),
                 _ => unreachable!("a tile has 1 to 4 strips"),
             }
             strip += strips;
@@ -90,7 +112,7 @@ impl Product<'_> {
 
     /// Computes `STRIPS` strips of every row.
     #[inline(always)]
-    fn panel<M: Multiplier, const STRIPS: usize>(
+    fn panel<M: Multiplier, const TRANSPOSED: bool, const STRIPS: usize>(
         &self,
         multiplier: M,
         most_rows: usize,
@@ -99,16 +121,16 @@ impl Product<'_> {
     ) {
         let mut row = 0;
         if most_rows >= 6 {
-            row = self.tiles::<M, 6, STRIPS>(multiplier, [row, strip], target);
-            row = self.tiles::<M, 4, STRIPS>(multiplier, [row, strip], target);
+            row = self.tiles::<M, TRANSPOSED, 6, STRIPS>(multiplier, [row, strip], target);
+            row = self.tiles::<M, TRANSPOSED, 4, STRIPS>(multiplier, [row, strip], target);
         }
-        row = self.tiles::<M, 2, STRIPS>(multiplier, [row, strip], target);
-        self.tiles::<M, 1, STRIPS>(multiplier, [row, strip], target);
+        row = self.tiles::<M, TRANSPOSED, 2, STRIPS>(multiplier, [row, strip], target);
+        self.tiles::<M, TRANSPOSED, 1, STRIPS>(multiplier, [row, strip], target);
     }
 
     /// Computes as many register tiles as fit from `first_row` on, and returns the row after them.
     #[inline(always)]
-    fn tiles<M: Multiplier, const ROWS: usize, const STRIPS: usize>(
+    fn tiles<M: Multiplier, const TRANSPOSED: bool, const ROWS: usize, const STRIPS: usize>(
         &self,
         multiplier: M,
         [first_row, first_strip]: [usize; 2],
@@ -130,7 +152,7 @@ impl Product<'_> {
                     if let Update::AddToScaled(all) = update {
                         factors.copy_from_slice(&all[first_row..][..ROWS]);
                     }
-                    let sums = self.sums::<M, ROWS, STRIPS>(multiplier, first_row, first_strip);
+                    let sums = self.sums::<M, TRANSPOSED, ROWS, STRIPS>(multiplier, first_row, first_strip);
                     for row in 0..ROWS {
                         for strip in 0..STRIPS {
                             // SAFETY: `target` is `ROWS` rows, and the strips are inside a row.
@@ -151,15 +173,17 @@ impl Product<'_> {
     }
 
     #[inline(always)]
-    fn sums<M: Multiplier, const ROWS: usize, const STRIPS: usize>(
+    fn sums<M: Multiplier, const TRANSPOSED: bool, const ROWS: usize, const STRIPS: usize>(
         &self,
         multiplier: M,
         first_row: usize,
         first_strip: usize,
     ) -> [[Floats<M>; STRIPS]; ROWS] {
         let (simd, Self { left, right, depth, .. }) = (multiplier.simd(), self);
-        assert!(depth.end <= (left.stride * LANES).min(right.stride), "a product is deeper than its factors");
-        let words = left.vectors[first_row * left.stride..][..ROWS * left.stride].as_flattened();
+        let (row_words, step_words) = if TRANSPOSED { (1, left.stride * LANES) } else { (left.stride * LANES, 1) };
+        let words = &left.vectors.as_flattened()[first_row * row_words..];
+        let last_word = (ROWS - 1) * row_words + depth.end.saturating_sub(1) * step_words;
+        assert!(last_word < words.len() && depth.end <= right.stride, "a product is larger than its factors");
         let vectors = &right.vectors[first_strip * right.stride..][..STRIPS * right.stride];
         let mut sums = [[simd.splat(0.0); STRIPS]; ROWS];
         for step in depth.clone() {
@@ -169,8 +193,8 @@ impl Product<'_> {
                 columns[strip] = simd.load(unsafe { vectors.get_unchecked(strip * right.stride + step) });
             }
             for row in 0..ROWS {
-                // SAFETY: `words` is `ROWS` rows, and the step is inside a row.
-                let word = simd.splat(unsafe { *words.get_unchecked(row * left.stride * LANES + step) });
+                // SAFETY: no word is past `last_word`.
+                let word = simd.splat(unsafe { *words.get_unchecked(row * row_words + step * step_words) });
                 for strip in 0..STRIPS {
                     sums[row][strip] = multiplier.multiply_add(word, columns[strip], sums[row][strip]);
                 }

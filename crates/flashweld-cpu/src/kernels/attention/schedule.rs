@@ -142,12 +142,15 @@ impl Tile {
         self.rows.start + row % self.rows.len()
     }
 
+    /// The keys that any of its rows sees.
+    pub fn seen(&self) -> Range<usize> {
+        self.sequence.seen_by(self.queries(0..self.rows.len()))
+    }
+
     /// What the tile sees of one of `splits` equal parts of its sequence's keys. It starts at a multiple of 32.
     pub fn keys(&self, split: usize, splits: usize) -> Range<usize> {
-        let [all, seen] = [0..self.sequence.queries, self.queries(0..self.rows.len())].map(|queries| {
-            let keys = self.sequence.seen_by(queries);
-            keys.start - keys.start % (2 * LANES)..keys.end
-        });
+        let [all, seen] = [self.sequence.seen_by(0..self.sequence.queries), self.seen()]
+            .map(|keys| keys.start - keys.start % (2 * LANES)..keys.end);
         let each = all.len().div_ceil(splits).next_multiple_of(2 * LANES);
         seen.start.max(all.start + split * each)..seen.end.min(all.start + (split + 1) * each)
     }
@@ -186,7 +189,7 @@ impl<'a, T: Stored> Tiles<'a, T> {
     }
 
     /// The tiles of the sequences before this one.
-    fn before(&self, sequence: usize) -> usize {
+    pub fn before(&self, sequence: usize) -> usize {
         match self.tensors.descriptor.queries {
             Queries::Each(queries) => sequence * self.blocking.tiles(self.tensors.descriptor, queries),
             Queries::Packed(_) => self.ends[..sequence].last().map_or(0, |&end| end as usize),

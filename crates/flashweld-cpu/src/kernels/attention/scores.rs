@@ -24,15 +24,27 @@ pub(super) fn finish<S: Simd, T: Stored>(
     simd: S,
     tensors: &Tensors<'_, T>,
     (sequence, row): (&Sequence, Row),
-    Range { start: first_key, end }: Range<usize>,
+    keys: Range<usize>,
     scores: &mut [Vector],
 ) {
-    let descriptor = tensors.descriptor;
-    if let Some(cap) = descriptor.soft_cap {
+    if let Some(cap) = tensors.descriptor.soft_cap {
         for scores in &mut *scores {
             *scores = simd.lanes(soft_cap(simd, simd.load(scores), cap));
         }
     }
+    finish_capped(simd, tensors, (sequence, row), keys, scores);
+}
+
+/// What [`finish`] does after the soft cap.
+#[inline(always)]
+pub(super) fn finish_capped<S: Simd, T: Stored>(
+    simd: S,
+    tensors: &Tensors<'_, T>,
+    (sequence, row): (&Sequence, Row),
+    Range { start: first_key, end }: Range<usize>,
+    scores: &mut [Vector],
+) {
+    let descriptor = tensors.descriptor;
     if descriptor.alibi {
         let (slope, ramp) = (simd.splat(-tensors.slopes[row.head]), array::from_fn::<_, LANES, _>(|lane| lane as i32));
         let first = (first_key as isize - sequence.own_key(row.query)) as i32;

@@ -73,20 +73,12 @@ impl<'a, F: Format> Worker<'a, F> {
 
     /// The vectors of workspace that a worker needs.
     pub fn memory_len(descriptor: &Attention, blocking: Blocking) -> usize {
-        buffers(descriptor, blocking, Self::TERMS).iter().map(|[runs, stride]| runs * stride).sum()
+        Grid::total_len(&buffers(descriptor, blocking, Self::TERMS))
     }
 
-    pub fn new(
-        format: F,
-        tensors: &'a Tensors<'a, F::Element>,
-        blocking: Blocking,
-        mut memory: &'a mut [Vector],
-    ) -> Self {
-        let [queries, keys, values, scores, outputs, sums, maxima] = buffers(tensors.descriptor, blocking, Self::TERMS)
-            .map(|[runs, stride]| Grid {
-                vectors: memory.split_off_mut(..runs * stride).expect("the memory is `memory_len` long"),
-                stride,
-            });
+    pub fn new(format: F, tensors: &'a Tensors<'a, F::Element>, blocking: Blocking, memory: &'a mut [Vector]) -> Self {
+        let [queries, keys, values, scores, outputs, sums, maxima] =
+            Grid::carve(memory, buffers(tensors.descriptor, blocking, Self::TERMS));
         Self {
             format,
             tensors,
