@@ -152,11 +152,15 @@ fn a_sweep_resumes_from_its_results_and_draws_them() {
         serde_json::Deserializer::from_slice(&stdout).into_iter().map(Result::unwrap).collect()
     };
     let first = sweep("--type q4_0 --tokens 1,5");
-    let second = sweep("--type q4_0,f16 --tokens 1,5");
+    let second = sweep("--type q4_0,f16 --tokens 1,5 --matrix-rate 0.001");
     assert_eq!((first.len(), &first[1]["shares_compared"]), (2, &0.into()));
     assert_eq!((&second[0]["us"], &second[1]["type"]), (&first[0]["us"], &"F16".into()));
     assert_eq!((&second[2]["steps_compared"], &second[2]["shares_compared"]), (&2.into(), &2.into()));
-    assert_eq!(sweep("--report-only --plot sweep.svg").len(), 3);
+    assert_eq!((&second[0]["in_f32"], &second[1]["in_f32"]), (&false.into(), &true.into()));
+    // The file now has two matrix rates, of which the later holds for both series.
+    let report = sweep("--report-only --plot sweep.svg");
+    assert_eq!(report.len(), 3);
+    assert!([&report[..2], &second[..2]].concat().iter().all(|series| series["limit_tflop_per_s"] == 0.001));
     let svg = std::fs::read_to_string(folder.path().join("sweep.svg")).unwrap();
     assert!(svg.contains("llama-1b output, 2048 × 2048") && svg.contains(">F16<"), "{svg}");
 }

@@ -52,7 +52,7 @@ pub struct Args {
     /// The token counts.
     #[arg(long, default_value = "1-64,100,500,2048", value_name = "N,…")]
     tokens: TokenCounts,
-    /// The device's matrix rate, for the limits [default: 810 on a GPU, as an H100; 1.15 a thread on the CPU]
+    /// The device's matrix rate, for the limits [default: 810 on a GPU, as an H100; 1.15 a thread on the CPU, in int8]
     #[arg(long, value_name = "TFLOP/S")]
     matrix_rate: Option<f64>,
     /// Add each finished series to this file of JSON lines, and do not time again what it holds.
@@ -91,7 +91,11 @@ pub fn run(options: &device::Options, args: &Args) -> anyhow::Result<()> {
     ensure!(args.matrix_rate.is_none_or(|rate| rate.is_normal() && rate > 0.0), "the matrix rate must be positive");
     let (jobs, mut faults) = (jobs(args)?, 0);
     let mut all = args.results.as_deref().map(read_results).transpose()?.unwrap_or_default();
-    if !args.report_only {
+    if args.report_only {
+        if let Some(&Series { limit_gb_per_s, limit_tflop_per_s, .. }) = all.last() {
+            set_limits(&mut all, limit_gb_per_s, limit_tflop_per_s);
+        }
+    } else {
         let device = options.open()?;
         if let Some(Series { device: other, .. }) = all.iter().find(|series| series.device != device.to_string()) {
             anyhow::bail!("the results file is of another device ({other})");
@@ -137,6 +141,11 @@ fn jobs(args: &Args) -> anyhow::Result<Vec<Job>> {
     Ok(jobs)
 }
 
+/// A file may hold runs with different limits, and shares can be compared only under the same ones.
+fn set_limits(all: &mut [Series], gb_per_s: f64, tflop_per_s: f64) {
+    all.iter_mut().for_each(|series| (series.limit_gb_per_s, series.limit_tflop_per_s) = (gb_per_s, tflop_per_s));
+}
+
 /// A file that does not exist yet holds nothing.
 fn read_results(path: &Path) -> anyhow::Result<Vec<Series>> {
     let read = || {
@@ -163,18 +172,17 @@ fn time_missing(
     (limit_tflop_per_s, compilers): (f64, usize),
     all: &mut Vec<Series>,
 ) -> anyhow::Result<usize> {
-    jobs.iter().filter_map(|job| job.find(all)).try_for_each(|series| report::series(series, args.json))?;
     let missing: Vec<&Job> = jobs.iter().filter(|job| job.find(all).is_none()).collect();
     let append = |path: &PathBuf| {
         File::options().create(true).append(true).open(path).with_context(|| format!("cannot write {}", path.display()))
     };
     let mut results = args.results.as_ref().map(append).transpose()?;
-    // All series of a file have one limit, so that their shares can be compared.
-    let limit_gb_per_s = match all.first() {
+    let limit_gb_per_s = match all.last() {
         Some(series) => series.limit_gb_per_s,
         None => read_limit(device)? / 1e9,
     };
-    all.iter_mut().for_each(|series| series.limit_tflop_per_s = limit_tflop_per_s);
+    set_limits(all, limit_gb_per_s, limit_tflop_per_s);
+    jobs.iter().filter_map(|job| job.find(all)).try_for_each(|series| report::series(series, args.json))?;
 
     let queue = Mutex::new(missing.into_iter());
     let next = || queue.lock().expect("taking a job does not panic").next();
@@ -199,6 +207,7 @@ fn time_missing(
                 bytes: file_bytes(&job.layer),
                 limit_gb_per_s,
                 limit_tflop_per_s,
+                in_f32: device.info().kind == DeviceKind::Cpu && !job.layer.matrices[0].weight_type.is_quantized(),
                 us: Vec::new(),
             };
             if let Err(error) = plans.map_err(Into::into).and_then(|plans| measure(device, &plans, &mut series)) {

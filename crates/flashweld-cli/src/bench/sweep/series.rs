@@ -7,6 +7,8 @@ pub const MOST_SLOWDOWN: f64 = 1.1;
 /// No type should get less than this part of the baseline type's share of its limit.
 pub const LEAST_RELATIVE_SHARE: f64 = 0.75;
 pub const BASELINE_TYPE: &str = "Q4_0";
+/// The CPU multiplies float types in f32, of which a vector holds a quarter as many as of int8.
+const F32_SHARE_OF_RATE: f64 = 0.25;
 
 /// One layer in one type, at rising token counts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -20,7 +22,11 @@ pub struct Series {
     pub columns: usize,
     pub bytes: usize,
     pub limit_gb_per_s: f64,
+    /// The device's matrix rate, whatever the type.
     pub limit_tflop_per_s: f64,
+    /// Whether it is a float type on the CPU, which has only a part of that rate.
+    #[serde(default)]
+    pub in_f32: bool,
     /// Each token count, with its µs.
     pub us: Vec<(usize, f64)>,
 }
@@ -61,7 +67,8 @@ impl Series {
     /// The µs of reading the weights or of multiplying, whichever takes longer.
     pub fn limit_us(&self, tokens: usize) -> f64 {
         let operations = 2.0 * self.rows as f64 * self.columns as f64 * tokens as f64;
-        f64::max(self.bytes as f64 / self.limit_gb_per_s / 1e3, operations / self.limit_tflop_per_s / 1e6)
+        let tflop_per_s = self.limit_tflop_per_s * if self.in_f32 { F32_SHARE_OF_RATE } else { 1.0 };
+        f64::max(self.bytes as f64 / self.limit_gb_per_s / 1e3, operations / tflop_per_s / 1e6)
     }
 
     /// Each token count, with the share of the limit that it reaches.
@@ -120,6 +127,7 @@ pub(super) mod tests {
             bytes,
             limit_gb_per_s,
             limit_tflop_per_s,
+            in_f32: false,
             us,
         }
     }
@@ -130,6 +138,12 @@ pub(super) mod tests {
         let misses: Vec<_> = steps.iter().filter(|step| step.misses()).collect();
         assert_eq!(steps.len(), 4);
         assert_eq!(misses, [&Step { series: "model down Q4_0".into(), tokens: 2, larger: 8, slowdown: 1.25 }]);
+    }
+
+    #[test]
+    fn f32_has_a_quarter_of_the_matrix_rate_and_all_the_bandwidth() {
+        let floats = Series { in_f32: true, ..series("F16", 10_000, &[]) };
+        assert_eq!([1, 100].map(|tokens| floats.limit_us(tokens)), [10.0, 400.0]);
     }
 
     #[test]
