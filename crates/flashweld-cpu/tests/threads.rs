@@ -6,7 +6,7 @@ use flashweld_core::{
     Matrix, MatrixShape, RowOrder, WeightType,
     attention::{Algorithm, Attention, Dtype, Switch, Window},
     backend::{Backend, Call},
-    kv::DecodeOptions,
+    kv::{DecodeOptions, KvCode, KvFormat, Side},
     op::{Activation, Epilogue, Heads, InputForm, MatmulKernel, Op, Projection, Tiling},
     operand::{Operands, Role, Span},
     pack,
@@ -93,10 +93,34 @@ fn attention(device: &dyn Backend, tokens: &[u32]) -> Call {
     )
 }
 
+/// The same over TurboQuant. Any finite f16s make a valid pool of any code.
+fn coded_attention(device: &dyn Backend, tokens: &[u32]) -> Call {
+    let (heads, pages) = (Heads { query: 10, kv: 2, dim: 80 }, 40);
+    let format = KvFormat { keys: KvCode::Tq5, values: KvCode::Tq3 };
+    let pool = |side, format: KvFormat| {
+        let elements = noise(side as u32, pages * format.page_bytes(side, heads) / 2);
+        upload(device, &Vec::from_iter(elements.into_iter().map(f16::from_f32)))
+    };
+    let queries: Vec<f32> = tokens.iter().flat_map(|&token| noise(token, heads.widths()[0])).collect();
+    let table = upload(device, &Vec::from_iter(0..pages as u32).repeat(tokens.len()));
+    let given = vec![
+        (Role::Input, upload(device, &queries)),
+        (Role::Keys, pool(Side::Keys, format.exact())),
+        (Role::Values, pool(Side::Values, format.exact())),
+        (Role::OtherKeys, pool(Side::Keys, format)),
+        (Role::OtherValues, pool(Side::Values, format)),
+        (Role::PageTable, table.clone()),
+        (Role::CodedTable, table),
+        (Role::Positions, upload(device, &Vec::from_iter(tokens.iter().map(|token| token * 401)))),
+    ];
+    let options = DecodeOptions { format, ..DecodeOptions::PLAIN };
+    call(device, &Op::Attend { tokens: tokens.len(), heads, scale: 0.5, options }, given, queries.len())
+}
+
 #[test]
 fn bits_depend_on_neither_threads_nor_other_tokens() {
     for instructions in InstructionSet::available() {
-        for (op, count) in [(gate_up as fn(&dyn Backend, &[u32]) -> Call, 200), (attention, 7)] {
+        for (op, count) in [(gate_up as fn(&dyn Backend, &[u32]) -> Call, 200), (attention, 7), (coded_attention, 7)] {
             let tokens = Vec::from_iter(0..count);
             let alone = device(instructions, 1);
             let expected: Vec<f32> = tokens.iter().flat_map(|&token| run(&*alone, &[op(&*alone, &[token])])).collect();

@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use half::f16;
 
-use super::{Run, lanes, lloyd_max, to_f16};
-use crate::kv::{CODED_DIM_STEP, KvCode};
+use super::{lloyd_max, to_f16};
+use crate::kv::KvCode;
 
 /// The middle of a table's levels, which have seven bits.
 const TABLE_ZERO: f64 = 63.5;
@@ -120,64 +120,27 @@ impl Codebook {
         &self.trials
     }
 
-    /// Codes a transformed row `x`, whose length is a multiple of 16, and returns its scale.
+    /// Codes a transformed row `x`, and returns its scale.
     ///
     /// Each trial takes the codes nearest to `x / (trial * max(anchor, LEAST_ANCHOR))`. With `c` for their
     /// [values](Self::value), the first trial with the greatest `(x·c)² / (c·c)` wins. The scale is
     /// `sqrt((x·x) / (c·c))`, which keeps the row's norm, rounded by [`to_f16`].
-    #[inline(always)]
     pub fn encode(&self, row: &[f32], codes: &mut [u8]) -> f16 {
-        let runs: &[Run] = row.as_chunks().0;
-        let (mut squares, mut largest) = (Run::default(), Run::default());
-        for run in runs {
-            squares = lanes(|lane| squares[lane] + run[lane] * run[lane]);
-            largest = lanes(|lane| largest[lane].max(run[lane].abs()));
-        }
+        let square = row.iter().map(|x| x * x).sum::<f32>();
         let anchor = match self.anchor() {
-            Anchor::Rms => (sum(squares) / row.len() as f32).sqrt(),
-            Anchor::Largest => largest.into_iter().fold(0.0, f32::max),
+            Anchor::Rms => (square / row.len() as f32).sqrt(),
+            Anchor::Largest => row.iter().map(|x| x.abs()).fold(0.0, f32::max),
         };
-        let (mut best_fit, mut best_inverse, mut best_energy) = (-1.0, 0.0, f32::NAN);
-        for trial in self.trials {
-            let inverse = (trial * anchor.max(Self::LEAST_ANCHOR)).recip();
-            let (mut dots, mut energies) = (Run::default(), Run::default());
-            for run in runs {
-                let levels = self.nearest(run, inverse, |code| self.levels[code].into());
-                let values = lanes(|lane| self.unit * (levels[lane] - self.zero));
-                dots = lanes(|lane| dots[lane] + run[lane] * values[lane]);
-                energies = lanes(|lane| energies[lane] + values[lane] * values[lane]);
-            }
-            let (dot, energy) = (sum(dots), sum(energies));
+        let nearest = |x: f32, step: f32| self.thresholds.partition_point(|&threshold| threshold < x / step) as u8;
+        let (mut best_fit, mut best_step, mut best_energy) = (-1.0, 1.0, f64::NAN);
+        for step in self.trials.map(|trial| trial * anchor.max(Self::LEAST_ANCHOR)) {
+            let pairs = row.iter().map(|&x| (f64::from(x), f64::from(self.value(nearest(x, step)))));
+            let (dot, energy) = pairs.fold((0.0, 0.0), |(dot, energy), (x, c)| (dot + x * c, energy + c * c));
             if dot * dot / energy > best_fit {
-                (best_fit, best_inverse, best_energy) = (dot * dot / energy, inverse, energy);
+                (best_fit, best_step, best_energy) = (dot * dot / energy, step, energy);
             }
         }
-        for (run, codes) in runs.iter().zip(codes.chunks_exact_mut(CODED_DIM_STEP)) {
-            for (code, nearest) in codes.iter_mut().zip(self.nearest(run, best_inverse, |code| code as f32)) {
-                *code = nearest as u8;
-            }
-        }
-        to_f16((sum(squares) / best_energy).sqrt())
+        codes.iter_mut().zip(row).for_each(|(code, &x)| *code = nearest(x, best_step));
+        to_f16((square / best_energy as f32).sqrt())
     }
-
-    /// The `label` of the code that is nearest to each element times `inverse`. A grid's codes are their own labels.
-    #[inline(always)]
-    fn nearest(&self, run: &Run, inverse: f32, label: impl Fn(usize) -> f32) -> Run {
-        if self.is_uniform() {
-            let (steps, last) = (inverse / self.unit, 2.0 * self.zero);
-            return lanes(|lane| (run[lane] * steps + self.zero).max(0.0).min(last).round_ties_even());
-        }
-        let (scaled, mut labels) = (lanes(|lane| run[lane] * inverse), lanes(|_| label(0)));
-        for (below, &threshold) in self.thresholds.iter().enumerate() {
-            let above = label(below + 1);
-            labels = lanes(|lane| if scaled[lane] > threshold { above } else { labels[lane] });
-        }
-        labels
-    }
-}
-
-#[inline(always)]
-fn sum(run: Run) -> f32 {
-    let quarter = |lane: usize| (run[lane] + run[lane + 8]) + (run[lane + 4] + run[lane + 12]);
-    (quarter(0) + quarter(2)) + (quarter(1) + quarter(3))
 }

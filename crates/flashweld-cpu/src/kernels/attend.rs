@@ -21,7 +21,7 @@ use super::{
     operands::{Views, scratch_bytes},
     page::{self, PASS_ROWS, Page, Scoring, Vector, state_len},
     paged::{Cache, Shape, Stretch},
-    recode::{Transform, transform_row},
+    transform::{Transform, transform_row},
 };
 use crate::{
     pool::Pool,

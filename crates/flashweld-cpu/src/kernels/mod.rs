@@ -8,6 +8,7 @@ mod attention;
 mod cast;
 mod chunk;
 mod coded;
+mod coder;
 mod embed;
 mod epilogue;
 mod naive;
@@ -20,6 +21,7 @@ mod sample;
 mod scan;
 mod strip;
 mod tile;
+mod transform;
 
 use flashweld_core::{
     op::{MatmulKernel, Op, Rounding},
@@ -83,7 +85,7 @@ impl<S: Simd> Planner for S {
             Op::Recode { jobs, heads, format, recoding } => {
                 Box::new(recode::Recode { simd, heads, format, recoding, classes: threads.min(jobs) })
             }
-            Op::Transform { dim, inverse, .. } => Box::new(recode::Transform { simd, dim, inverse }),
+            Op::Transform { dim, inverse, .. } => Box::new(transform::Transform { simd, dim, inverse }),
             Op::Attend { tokens, heads, scale, options } => {
                 Box::new(attend::Attend { simd, shape: paged::Shape::new(tokens, heads, options), scale })
             }

@@ -149,6 +149,7 @@ impl Simd for Avx2 {
             let is_high: Floats = cast(both!(_mm256_sll_epi32(indices; _mm_cvtsi32_si128(28))));
             both!(_mm256_blendv_ps(low, high, is_high))
         }
+        fn in_order(a: Floats) -> Floats { cast(both!(in_order(cast::<_, Ints>(a)))) }
         fn deinterleave(a: Floats, b: Floats) -> [Floats; 2] {
             [pick::<0b10_00_10_00>(a, b), pick::<0b11_01_11_01>(a, b)]
         }

@@ -1,6 +1,6 @@
 //! AVX-512 with VNNI: a vector is one register.
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 use half::f16;
@@ -9,6 +9,14 @@ use super::{LANES, Simd, Words, intrinsics};
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Avx512(());
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn in_order(mut value: __m512) -> __m512 {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(zmm_reg) value, options(nomem, nostack, preserves_flags)) };
+    value
+}
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -68,6 +76,7 @@ impl Simd for Avx512 {
         fn sum(a: __m512) -> f32 { _mm512_reduce_add_ps(a) }
         fn largest(a: __m512) -> f32 { _mm512_reduce_max_ps(a) }
         fn permute(_bits: usize, table: __m512, indices: __m512i) -> __m512 { _mm512_permutexvar_ps(indices, table) }
+        fn in_order(a: __m512) -> __m512 { in_order(a) }
         fn deinterleave(a: __m512, b: __m512) -> [__m512; 2] {
             let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
             let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));

@@ -113,6 +113,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Narrows lanes that are within the range of `i8`.
     fn narrow(self, a: Self::Ints) -> [i8; LANES];
 
+    /// Makes the compiler compute such values in the order of the source, where another order would spill registers.
+    #[inline(always)]
+    fn in_order(self, a: Self::Floats) -> Self::Floats {
+        a
+    }
+
     #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Self::Floats {
         bytemuck::cast(*values)

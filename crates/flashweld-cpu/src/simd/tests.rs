@@ -51,6 +51,13 @@ fn lanes_keep_their_order<S: Simd>(simd: S) {
     let ties = ramp(2041.0);
     assert_eq!(simd.narrow_f16(ties), simd.lanes(ties).map(f16::from_f32));
 
+    let picks: Words = from_fn(|lane| mix(lane as u32) as i32);
+    for bits in [3, 4] {
+        let table = simd.load(&from_fn(|lane| (lane % (1 << bits)) as f32));
+        let permuted = simd.in_order(simd.permute(bits, table, cast(picks)));
+        assert_eq!(simd.lanes(permuted), picks.map(|pick| pick.rem_euclid(1 << bits) as f32));
+    }
+
     let bytes: [u8; LANES] = from_fn(|lane| 250 - 9 * lane as u8);
     assert_eq!(cast::<_, Words>(simd.widen_u8(bytes)), bytes.map(i32::from));
     let indices: [u8; 64] = from_fn(|at| mix(at as u32) as u8 % 16);

@@ -1,37 +1,18 @@
 //! The two products of attention over TurboQuant codes, which [their layout](crate::kernels::coded) makes the same.
 //!
-//! A shift and a permute turn 16 codes of a table into floats. The codes of a grid are shifted to the top of a float's
-//! mantissa instead. Scales multiply the scores and the weights, so they cost nothing for each element.
+//! Codes become floats in registers, and each serves all the rows. Scales multiply the scores and the weights, so they
+//! cost nothing for each element.
 
 use bytemuck::{cast, cast_slice, pod_read_unaligned};
-use flashweld_core::{kv::Side, turbo::Codebook};
+use flashweld_core::kv::Side;
 use half::f16;
 
 use super::{MAX_SPAN, Page, Part, Scores, Vector, add_to_state, fill_unseen, span, state_len};
 use crate::{
-    kernels::coded::{Layout, square_bytes},
+    kernels::coded::{Layout, Levels, levels, square_bytes},
     memory::LINE,
     simd::{LANES, Simd, prefetch, prefetch_range},
 };
-
-/// The widest codes that a vector has an entry for.
-const TABLE_BITS: usize = LANES.ilog2() as usize;
-const MANTISSA_BITS: usize = f32::MANTISSA_DIGITS as usize - 1;
-
-/// A codebook, as the products use it.
-pub(in crate::kernels) struct Levels {
-    book: &'static Codebook,
-    /// Each level less the zero, over and over.
-    table: Vector,
-}
-
-impl Levels {
-    pub fn new(book: &'static Codebook) -> Self {
-        assert_eq!(book.is_uniform(), book.bits > TABLE_BITS);
-        let table = std::array::from_fn(|code| f32::from(book.level((code % (1 << book.bits)) as u8)) - book.zero);
-        Self { book, table }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Codes<'a, S> {
@@ -189,9 +170,10 @@ impl<S: Simd> Codes<'_, S> {
             macro_rules! at_each_depth {
                 ($($depth:literal)*) => {$(
                     for column in 0..count {
-                        let levels = level::<S, BITS>(simd, table, square[column], $depth);
+                        let levels = levels(simd, BITS, table, square[column], $depth);
                         for row in 0..ROWS {
-                            sums[row][column] = simd.mul_add(levels, simd.splat(factor[row][$depth]), sums[row][column]);
+                            let sum = simd.mul_add(levels, simd.splat(factor[row][$depth]), sums[row][column]);
+                            sums[row][column] = simd.in_order(sum);
                         }
                     }
                 )*};
@@ -203,34 +185,5 @@ impl<S: Simd> Codes<'_, S> {
                 results[row][(first + column) % MAX_SPAN] = simd.lanes(sums[row][column]);
             }
         }
-    }
-}
-
-/// The levels, less the zero, at one depth of a square.
-#[inline(always)]
-fn level<S: Simd, const BITS: usize>(simd: S, table: S::Floats, square: &[u8], depth: usize) -> S::Floats {
-    let (index, from, to) =
-        (depth * BITS / 32, depth * BITS % 32, if BITS > TABLE_BITS { MANTISSA_BITS - BITS } else { 0 });
-    let low = word::<S, BITS>(simd, square, index);
-    let mut codes = if from < to { simd.shift_left(low, to - from) } else { simd.shift_right(low, from - to) };
-    if from + BITS > 32 {
-        codes = simd.or(codes, simd.shift_left(word::<S, BITS>(simd, square, index + 1), to + 32 - from));
-    }
-    if BITS <= TABLE_BITS {
-        return simd.permute(BITS, table, codes);
-    }
-    // With the exponent of `count`, the mantissa counts in ones.
-    let (count, mask) = ((1 << BITS) as f32, simd.splat_int(((1 << BITS) - 1) << to));
-    let raised = simd.or(simd.and(codes, mask), cast(simd.splat(count)));
-    simd.sub(cast(raised), simd.splat(count + (count - 1.0) / 2.0))
-}
-
-#[inline(always)]
-fn word<S: Simd, const BITS: usize>(simd: S, square: &[u8], index: usize) -> S::Ints {
-    let bytes = &square[index * size_of::<S::Ints>()..];
-    if index < BITS / 2 {
-        pod_read_unaligned(&bytes[..size_of::<S::Ints>()])
-    } else {
-        simd.widen_u16(pod_read_unaligned(bytes))
     }
 }

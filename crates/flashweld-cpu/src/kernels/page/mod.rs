@@ -12,7 +12,7 @@ use flashweld_core::{kv::KvCode, op::PAGE_TOKENS, turbo::Codebook};
 use half::{bf16, f16};
 
 use self::{codes::Codes, halves::Halves};
-use super::{attention::soft_cap, with_count};
+use super::{attention::soft_cap, coded::Levels, with_count};
 use crate::simd::{LANES, Simd};
 
 /// The rows that share one pass over a page.
@@ -28,13 +28,13 @@ type Scores = [Vector; PAGE_TOKENS / LANES];
 pub(super) enum Coding {
     F16,
     BF16,
-    Turbo(codes::Levels),
+    Turbo(Levels),
 }
 
 impl Coding {
     pub fn new(code: KvCode) -> Self {
         let plain = if code == KvCode::BF16 { Self::BF16 } else { Self::F16 };
-        Codebook::of(code).map_or(plain, |book| Self::Turbo(codes::Levels::new(book)))
+        Codebook::of(code).map_or(plain, |book| Self::Turbo(Levels::new(book)))
     }
 }
 
