@@ -193,6 +193,8 @@ mod tests {
 
     use super::*;
 
+    crate::simd::tests::on_each_set!(matches_the_definition);
+
     /// What the plain definitions make of a row of values.
     fn defined(book: &Codebook, row: &[f16]) -> Vec<f32> {
         let (mut row, mut codes) = (Vec::from_iter(row.iter().map(|x| x.to_f32())), vec![0; row.len()]);
@@ -219,16 +221,6 @@ mod tests {
                 let agreeing = rows.chunks(dim).zip(decoded.chunks(dim)).filter(agrees).count();
                 assert!(agreeing >= PAGE_TOKENS * 7 / 8, "{code} × {dim}: {agreeing} rows agree");
             }
-        }
-    }
-
-    #[test]
-    fn each_set_codes_as_the_definition_does() {
-        matches_the_definition(crate::simd::Plain);
-        #[cfg(target_arch = "x86_64")]
-        {
-            crate::simd::Avx2::detect().map(matches_the_definition);
-            crate::simd::Avx512::detect().map(matches_the_definition);
         }
     }
 }

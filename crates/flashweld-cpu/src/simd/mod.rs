@@ -10,7 +10,7 @@ mod avx512;
 mod avx512_bf16;
 mod plain;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::f32::consts::LOG2_E;
 

@@ -12,16 +12,17 @@ macro_rules! on_each_set {
         mod each_set {
             $(#[test]
             fn $check() {
-                super::$check(super::Plain);
+                super::$check(crate::simd::Plain);
                 #[cfg(target_arch = "x86_64")]
                 {
-                    super::Avx2::detect().map(super::$check);
-                    super::Avx512::detect().map(super::$check);
+                    crate::simd::Avx2::detect().map(super::$check);
+                    crate::simd::Avx512::detect().map(super::$check);
                 }
             })*
         }
     };
 }
+pub(crate) use on_each_set;
 
 on_each_set!(dots_never_saturate, lanes_keep_their_order, max_passes_over_nan, exp_is_accurate);
 
