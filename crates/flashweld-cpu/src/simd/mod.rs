@@ -10,7 +10,7 @@ mod avx512;
 mod avx512_bf16;
 mod plain;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::f32::consts::LOG2_E;
 
@@ -112,6 +112,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn unzip(self, a: Self::Ints) -> [[u16; LANES]; 2];
     /// Narrows lanes that are within the range of `i8`.
     fn narrow(self, a: Self::Ints) -> [i8; LANES];
+
+    /// Makes the compiler compute such values in the order of the source, where another order would spill registers.
+    #[inline(always)]
+    fn in_order(self, a: Self::Floats) -> Self::Floats {
+        a
+    }
 
     #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Self::Floats {

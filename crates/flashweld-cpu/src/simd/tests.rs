@@ -12,16 +12,17 @@ macro_rules! on_each_set {
         mod each_set {
             $(#[test]
             fn $check() {
-                super::$check(super::Plain);
+                super::$check(crate::simd::Plain);
                 #[cfg(target_arch = "x86_64")]
                 {
-                    super::Avx2::detect().map(super::$check);
-                    super::Avx512::detect().map(super::$check);
+                    crate::simd::Avx2::detect().map(super::$check);
+                    crate::simd::Avx512::detect().map(super::$check);
                 }
             })*
         }
     };
 }
+pub(crate) use on_each_set;
 
 on_each_set!(dots_never_saturate, lanes_keep_their_order, max_passes_over_nan, exp_is_accurate);
 
@@ -50,6 +51,13 @@ fn lanes_keep_their_order<S: Simd>(simd: S) {
     assert_eq!(simd.lanes(simd.widen_f16(simd.lanes(ramp(-3.5)).map(f16::from_f32))), simd.lanes(ramp(-3.5)));
     let ties = ramp(2041.0);
     assert_eq!(simd.narrow_f16(ties), simd.lanes(ties).map(f16::from_f32));
+
+    let picks: Words = from_fn(|lane| mix(lane as u32) as i32);
+    for bits in [3, 4] {
+        let table = simd.load(&from_fn(|lane| (lane % (1 << bits)) as f32));
+        let permuted = simd.in_order(simd.permute(bits, table, cast(picks)));
+        assert_eq!(simd.lanes(permuted), picks.map(|pick| pick.rem_euclid(1 << bits) as f32));
+    }
 
     let bytes: [u8; LANES] = from_fn(|lane| 250 - 9 * lane as u8);
     assert_eq!(cast::<_, Words>(simd.widen_u8(bytes)), bytes.map(i32::from));
