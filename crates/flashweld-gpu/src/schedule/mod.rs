@@ -131,7 +131,9 @@ impl Launch {
     pub fn span(&self, role: Role, operands: &Operands) -> Span {
         match self.redirected.iter().find(|(redirected, _)| *redirected == role) {
             Some((_, scratch)) => operands[Role::Scratch].part(scratch.offset, scratch.bytes),
-            None => operands[self.aliases.iter().find(|(alias, _)| *alias == role).map_or(role, |&(_, own)| own)].clone(),
+            None => {
+                operands[self.aliases.iter().find(|(alias, _)| *alias == role).map_or(role, |&(_, own)| own)].clone()
+            }
         }
     }
 }
@@ -180,7 +182,9 @@ impl Schedule {
             Op::Attention(ref attention) => attention::schedule(attention, target),
             Op::Backward(ref backward) => attention::backward::schedule(backward, target),
             Op::IntegerAttention(ref integer) => attention::quantized::attend(integer, target)?,
-            Op::QuantizeTensor { shape, dtype, strides, inverse } => attention::quantized::convert(shape, dtype, strides, inverse, target),
+            Op::QuantizeTensor { shape, dtype, strides, inverse } => {
+                attention::quantized::convert(shape, dtype, strides, inverse, target)
+            }
             Op::Merge { dtype, rows, dim } => attention::merge(dtype, rows, dim, target),
             Op::Scan { .. } => Self::single(Launch::new(Scan { target }, SCAN_OUTPUTS, tokens)),
         })

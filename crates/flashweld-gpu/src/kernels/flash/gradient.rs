@@ -88,7 +88,8 @@ impl Rows {
         let (unit, logarithms) = (deferred_scale(config) * LOG2_E, self.by_query(LOG_SUM, columns));
         #[unroll]
         for index in 0..comptime![config.lane_scores()] {
-            values[index] = exp2(fma(values[index], unit, -logarithms[index]), config);
+            let exponent = if comptime![config.variant.has_bias()] { (values[index] - logarithms[index]) * unit } else { fma(values[index], unit, -logarithms[index]) };
+            values[index] = exp2(exponent, config);
         }
         Probabilities { values, slopes }
     }
@@ -124,7 +125,13 @@ fn store_bias_gradient(tile: &Tile, row: &Row, key: usize, gradient: f32, #[comp
 
 /// Writes one of a tile's gradients.
 #[cube]
-pub fn store_gradient(tile: &Tile, rows: &Sequence<Row>, sums: &Array<f32>, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+pub fn store_gradient(
+    tile: &Tile,
+    rows: &Sequence<Row>,
+    sums: &Array<f32>,
+    #[comptime] tensor: Tensor,
+    #[comptime] config: Flash,
+) {
     let of_values = comptime![tensor == Tensor::SecondOutput || config.pass == Pass::Values];
     let factor = if of_values { kept_factor(config) } else { real_setting(Setting::Real) };
     #[unroll]

@@ -9,14 +9,16 @@ use super::{
     Flash, place,
     scores::Row,
     sizes::{Size, size},
-    terms::{Columns, MEANS, OFFSET, SCALE, SUM, row_term},
+    terms::{Columns, MEANS, OFFSET, SCALE, SUM, column_term, row_term},
     tile::Tile,
 };
-use crate::kernels::collective::filled;
+use crate::kernels::{F2, collective::filled};
 
 /// Which terms a call has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Integer {
+    /// Whether all the keys of a block have one scale.
+    pub block_scales: bool,
     pub zero_points: bool,
     pub query_means: bool,
     pub key_means: KeyMeans,
@@ -33,6 +35,12 @@ pub enum KeyMeans {
 }
 
 impl Flash {
+    /// Whether a row's products with a block need only one factor, which can wait for the exponential.
+    pub fn defers_factors(&self) -> bool {
+        let plain = |integer: Integer| integer.block_scales && !integer.zero_points && !integer.query_means;
+        self.variant.integer.is_some_and(plain) && !self.has(KeyMeans::Scores) && self.variant.defers_scale() && !self.variant.soft_cap
+    }
+
     fn has(&self, key_means: KeyMeans) -> bool {
         self.variant.integer.is_some_and(|integer| integer.key_means == key_means)
     }
@@ -46,7 +54,8 @@ pub fn row_terms(tile: &Tile, rows: &Sequence<Row>, #[comptime] config: Flash) -
         #[unroll]
         for index in 0..comptime![MEANS * config.lane_rows()] {
             if comptime![index % MEANS == SCALE || config.variant.integer.unwrap().zero_points] {
-                terms[index] = row_term(tile, rows.index(comptime![index / MEANS]), comptime![index % MEANS].runtime(), config);
+                terms[index] =
+                    row_term(tile, rows.index(comptime![index / MEANS]), comptime![index % MEANS].runtime(), config);
             }
         }
     }
@@ -59,42 +68,82 @@ pub fn level_shift(tile: &Tile, row: &Row, #[comptime] config: Flash) -> f32 {
     if comptime![config.has(KeyMeans::Level)] { row_term(tile, row, MEANS.runtime(), config) } else { 0.0f32.runtime() }
 }
 
-/// Restores a block's products. Matrix instructions leave their bits as integers.
+/// Starts to read the scales of a lane's columns. Shared memory answers slowly while `wgmma` reads it too.
 #[cube]
-pub fn restore(scores: &mut Array<f32>, rows: &Sequence<Row>, terms: &Array<f32>, columns: &Columns, #[comptime] config: Flash) {
-    if comptime![config.variant.integer.is_some()] {
-        let integer = comptime![config.variant.integer.unwrap()];
-        let mut means = filled::<f32>(0.0f32, comptime![config.lane_rows()]);
-        #[unroll]
-        for row in 0..comptime![if config.has(KeyMeans::Scores) { config.lane_rows() } else { 0 }] {
-            means[row] = row_term(&columns.tile, rows.index(row), MEANS + columns.first_key / size(Size::CentredKeys), config);
-        }
+pub fn fetch_scales(columns: &Columns, #[comptime] config: Flash) -> Array<F2> {
+    let mut scales = filled::<F2>(F2::new(1.0f32), comptime![config.block / 8]);
+    if comptime![config.variant.integer.is_some_and(|integer| integer.block_scales)] {
+        let scale = column_term(&columns.tile, columns.first_key, SCALE, config);
         #[unroll]
         for eight in 0..comptime![config.block / 8] {
-            let scales = columns.pair(SCALE, eight, config);
-            let offsets = if comptime![integer.zero_points] { columns.pair(OFFSET, eight, config) } else { scales };
-            let sums = if comptime![integer.zero_points] { columns.pair(SUM, eight, config) } else { scales };
-            let addends = if comptime![integer.query_means] { columns.pair(MEANS, eight, config) } else { scales };
-            #[unroll]
-            for own in 0..comptime![4 * config.subtiles] {
-                let (index, side) = comptime![(own / 4 * config.block / 2 + 4 * eight + own % 4, own % 2)];
-                let row = comptime![place(index, config.block).0];
-                let mut score = scores[index];
-                if comptime![config.has_matrices()] {
-                    score = f32::cast_from(i32::reinterpret(score));
-                }
-                score *= scales.extract(side);
-                if comptime![integer.query_means] {
-                    score = fma(score, terms[comptime![MEANS * row + SCALE]], addends.extract(side));
-                } else {
-                    score *= terms[comptime![MEANS * row + SCALE]];
-                }
-                if comptime![integer.zero_points] {
-                    score = fma(terms[comptime![MEANS * row + SUM]], offsets.extract(side), score);
-                    score = fma(terms[comptime![MEANS * row + OFFSET]], sums.extract(side), score);
-                }
-                scores[index] = if comptime![config.has(KeyMeans::Scores)] { score + means[row] } else { score };
-            }
+            scales[eight] = F2::new(scale);
+        }
+    } else if comptime![config.variant.integer.is_some()] {
+        #[unroll]
+        for eight in 0..comptime![config.block / 8] {
+            scales[eight] = columns.pair(SCALE, eight, config);
         }
     }
+    scales
+}
+
+/// Adds a term of each column to a block's products, times term `factor` of each row if that is given.
+#[cube]
+fn add_term(scores: &mut Array<f32>, terms: &Array<f32>, columns: &Columns, #[comptime] term: usize, #[comptime] factor: Option<usize>, #[comptime] config: Flash) {
+    let mut pairs = Array::<F2>::new(comptime![config.block / 8]);
+    #[unroll]
+    for eight in 0..comptime![config.block / 8] {
+        pairs[eight] = columns.pair(term, eight, config);
+    }
+    #[unroll]
+    for index in 0..comptime![config.lane_scores()] {
+        let (row, column) = comptime![place(index, config.block)];
+        let addend = pairs[comptime![column / 8]].extract(comptime![column % 2]);
+        scores[index] += if comptime![factor.is_some()] { addend * terms[comptime![MEANS * row + factor.unwrap()]] } else { addend };
+    }
+}
+
+/// Restores a block's products, but for the factor of each row that it returns, if the kernel defers that.
+#[cube]
+pub fn restore(
+    scores: &mut Array<f32>,
+    rows: &Sequence<Row>,
+    terms: &Array<f32>,
+    scales: &Array<F2>,
+    columns: &Columns,
+    #[comptime] config: Flash,
+) -> Array<f32> {
+    let mut factors = filled::<f32>(1.0f32, comptime![config.lane_rows()]);
+    if comptime![config.variant.integer.is_some()] {
+        let integer = comptime![config.variant.integer.unwrap()];
+        #[unroll]
+        for index in 0..comptime![config.lane_scores()] {
+            let (row, column) = comptime![place(index, config.block)];
+            if comptime![config.has_matrices()] {
+                scores[index] = f32::cast_from(i32::reinterpret(scores[index]));
+            }
+            let (own, other) = (terms[comptime![MEANS * row + SCALE]], scales[comptime![column / 8]].extract(comptime![column % 2]));
+            if comptime![config.defers_factors()] {
+                // It stays above 0, which -∞ could not be multiplied by. A NaN passes.
+                factors[row] = select(own * other < f32::MIN_POSITIVE, f32::MIN_POSITIVE, own * other);
+            } else if comptime![integer.block_scales] {
+                scores[index] *= own * other;
+            } else {
+                scores[index] = scores[index] * other * own;
+            }
+        }
+        if comptime![integer.query_means] {
+            add_term(scores, terms, columns, MEANS, comptime![None], config);
+        }
+        if comptime![integer.zero_points] {
+            add_term(scores, terms, columns, OFFSET, comptime![Some(SUM)], config);
+            add_term(scores, terms, columns, SUM, comptime![Some(OFFSET)], config);
+        }
+        #[unroll]
+        for index in 0..comptime![if config.has(KeyMeans::Scores) { config.lane_scores() } else { 0 }] {
+            let term = MEANS + columns.first_key / size(Size::CentredKeys);
+            scores[index] += row_term(&columns.tile, rows.index(comptime![place(index, config.block).0]), term, config);
+        }
+    }
+    factors
 }

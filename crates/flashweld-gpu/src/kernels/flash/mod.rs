@@ -31,8 +31,11 @@ mod tile;
 use cubecl::prelude::*;
 use flashweld_core::attention::{Attention, Dtype, Keys, MaskKind, Queries};
 
-pub use self::{hopper::TENSOR_MAPS, integer::{Integer, KeyMeans}};
 use self::sizes::Tensor;
+pub use self::{
+    hopper::TENSOR_MAPS,
+    integer::{Integer, KeyMeans},
+};
 use super::Program;
 use crate::Target;
 
@@ -103,6 +106,11 @@ impl Variant {
 
     pub fn has_bias(&self) -> bool {
         self.mask == Some(MaskKind::Bias)
+    }
+
+    /// What the backward pass keeps log-sum-exps multiplied by. A bias can make them so large that this would overflow.
+    pub fn log_unit(&self) -> f32 {
+        if self.has_bias() { 1.0 } else { std::f32::consts::LOG2_E }
     }
 
     /// Whether the scale, or the cap, can wait for the exponential, where it costs nothing.

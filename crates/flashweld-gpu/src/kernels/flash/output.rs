@@ -65,7 +65,16 @@ pub fn store_tile(
         if size(Size::Splits) > 1 {
             let token = tile.token(row.query, config);
             let record = first_record(token, row.head, variant) + tile.split * comptime![variant.record()];
-            store_elements(Role::Scratch, record, tile, row.live, &values, comptime![Dtype::F32], Tensor::Output, config);
+            store_elements(
+                Role::Scratch,
+                record,
+                tile,
+                row.live,
+                &values,
+                comptime![Dtype::F32],
+                Tensor::Output,
+                config,
+            );
             if writes_statistic {
                 let mut scratch = operand::<f32>(Role::Scratch);
                 scratch[record + variant.v_dim] = denominator.level;
@@ -88,7 +97,13 @@ pub fn store_tile(
 /// A lane's columns of its `index`-th row, times `factor`. A row that sees nothing gets zeros, even if what it was
 /// multiplied with is not finite.
 #[cube]
-pub fn row_values(sums: &Array<f32>, factor: f32, empty: bool, #[comptime] index: usize, #[comptime] width: usize) -> Array<f32> {
+pub fn row_values(
+    sums: &Array<f32>,
+    factor: f32,
+    empty: bool,
+    #[comptime] index: usize,
+    #[comptime] width: usize,
+) -> Array<f32> {
     let mut values = Array::<f32>::new(comptime![width / 4]);
     #[unroll]
     for own in 0..comptime![width / 4] {
@@ -139,7 +154,14 @@ fn store_elements(
 
 /// Four lanes trade their columns, so that each writes 16 bytes.
 #[cube]
-fn store_vectors(start: usize, tile: &Tile, live: bool, values: &Array<f32>, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+fn store_vectors(
+    start: usize,
+    tile: &Tile,
+    live: bool,
+    values: &Array<f32>,
+    #[comptime] tensor: Tensor,
+    #[comptime] config: Flash,
+) {
     let (width, dims) = comptime![(config.width(tensor), config.dims(tensor))];
     let mut output = operand::<U4>(comptime![tensor.role()]);
     #[unroll]

@@ -9,7 +9,9 @@ use flashweld_core::{
 use half::f16;
 
 use super::{
-    Flash, dropout::head_word, place,
+    Flash,
+    dropout::head_word,
+    place,
     sizes::{Size, size},
     tile::{Tile, lane_column, lane_row, visible},
 };
@@ -88,7 +90,8 @@ impl Row {
         let mask_start = tile.batch * mask_stride(0usize)
             + head * mask_stride(1usize)
             + min(query, size(Size::MaskQueries) - 1) * mask_stride(2usize);
-        let seen = select(comptime![!config.variant.padded_queries] || query < tile.length, end_key - first_key, 0usize);
+        let seen =
+            select(comptime![!config.variant.padded_queries] || query < tile.length, end_key - first_key, 0usize);
         let head_word = if config.variant.dropout { head_word(tile.batch, head) } else { 0u32.runtime() };
         Row { query, head, live, first_key, seen, own_key, slope, mask_start, head_word }
     }

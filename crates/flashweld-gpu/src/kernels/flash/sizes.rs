@@ -21,7 +21,8 @@ pub enum Tensor {
 
 impl Tensor {
     pub const fn role(self) -> Role {
-        [Role::Input, Role::Keys, Role::Values, Role::Output, Role::LogSumExp, Role::Gradient(3), Role::Gradient(2)][self as usize]
+        [Role::Input, Role::Keys, Role::Values, Role::Output, Role::LogSumExp, Role::Gradient(3), Role::Gradient(2)]
+            [self as usize]
     }
 
     /// Whether it has a tile's rows, not a block's.

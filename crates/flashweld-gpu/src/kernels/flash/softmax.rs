@@ -9,7 +9,10 @@ use cubecl::prelude::*;
 use flashweld_core::operand::Role;
 
 use super::{
-    Flash, dropout::kept_factor, integer::level_shift, place,
+    Flash,
+    dropout::kept_factor,
+    integer::level_shift,
+    place,
     scores::{Row, outer_scale},
     tile::Tile,
 };
@@ -35,6 +38,12 @@ pub fn exp2(x: f32, #[comptime] config: Flash) -> f32 {
 #[cube]
 pub fn deferred_scale(#[comptime] config: Flash) -> f32 {
     if comptime![config.variant.defers_scale()] { outer_scale(config) } else { 1.0f32.runtime() }
+}
+
+/// A score times its row's factor, rounded as the level was, and so not fused with what follows.
+#[cube]
+fn rounded_product(score: f32, factor: f32, #[comptime] config: Flash) -> f32 {
+    if comptime![config.defers_factors()] { fma(score, factor, 0.0f32) } else { score }
 }
 
 /// A level that can be subtracted from -∞.
@@ -104,8 +113,8 @@ impl Softmax {
         }
     }
 
-    /// Turns a block's scores into probabilities.
-    pub fn step(&mut self, scores: &mut Array<f32>, #[comptime] config: Flash) {
+    /// Turns a block's scores, which each row's positive factor has yet to multiply, into probabilities.
+    pub fn step(&mut self, scores: &mut Array<f32>, factors: &Array<f32>, #[comptime] config: Flash) {
         let rows = comptime![config.lane_rows()];
         let mut largest = filled::<f32>(minus_infinity(config.target), comptime![2 * rows]);
         #[unroll]
@@ -120,10 +129,12 @@ impl Softmax {
         let unit = deferred_scale(config) * LOG2_E;
         let mut exponents = Array::<f32>::new(rows);
         let mut subtracted = Array::<f32>::new(rows);
+        let mut early = Array::<f32>::new(rows);
+        let mut units = Array::<f32>::new(rows);
         let mut any_large = false;
         #[unroll]
         for row in 0..rows {
-            let top = across_lanes::<f32>(max(largest[2 * row], largest[2 * row + 1]), 1usize, 4usize, Reduce::Max);
+            let top = across_lanes::<f32>(max(largest[2 * row], largest[2 * row + 1]), 1usize, 4usize, Reduce::Max) * factors[row];
             let old = self.levels[row];
             let rises = top > old && (top - old) * unit > HEADROOM;
             self.levels[row] = select(rises, top, old);
@@ -134,18 +145,21 @@ impl Softmax {
             let large = (level * unit).abs() > LARGE_EXPONENT;
             exponents[row] = select(large, 0.0f32, level * unit);
             subtracted[row] = select(large, level, 0.0f32);
+            units[row] = select(large, unit, unit * factors[row]);
+            early[row] = select(large, factors[row], 1.0f32);
             any_large = any_large || large;
         }
         if any_large {
             #[unroll]
             for index in 0..comptime![config.lane_scores()] {
-                scores[index] -= subtracted[comptime![place(index, config.block).0]];
+                let row = comptime![place(index, config.block).0];
+                scores[index] = rounded_product(scores[index], early[row], config) - subtracted[row];
             }
         }
         #[unroll]
         for index in 0..comptime![config.lane_scores()] {
             let row = comptime![place(index, config.block).0];
-            scores[index] = exp2(fma(scores[index], unit, -exponents[row]), config);
+            scores[index] = exp2(fma(scores[index], units[row], -exponents[row]), config);
             self.sums[row] += scores[index];
         }
     }

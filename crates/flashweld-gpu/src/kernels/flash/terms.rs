@@ -20,7 +20,7 @@ use crate::kernels::{
     ptx,
 };
 
-/// A query's log-sum-exp times log₂ e, or +∞ if it sees nothing; and its output times the output's gradient.
+/// A query's log-sum-exp times [`super::Variant::log_unit`], or +∞ if it sees nothing; and its output times the output's gradient.
 pub const LOG_SUM: usize = 0;
 pub const DELTA: usize = 1;
 /// A token's scale; with zero points, what they add to each element, and the sum of its elements without the mean. A query
@@ -36,7 +36,7 @@ impl Flash {
     pub fn column_terms(&self) -> Vec<usize> {
         match self.variant.integer {
             Some(integer) => {
-                let used = [true, integer.zero_points, integer.zero_points, integer.query_means];
+                let used = [!integer.block_scales, integer.zero_points, integer.zero_points, integer.query_means];
                 (SCALE..=MEANS).filter(|&term| used[term]).collect()
             }
             None if self.pass.is_transposed() => vec![LOG_SUM, DELTA],
@@ -59,7 +59,11 @@ pub fn column_term(tile: &Tile, key: usize, #[comptime] term: usize, #[comptime]
     } else {
         line += tile.kv_head;
     }
-    let first = if comptime![config.variant.storage == Storage::Packed] { tile.key_start } else { tile.batch * size(Size::Keys) };
+    let first = if comptime![config.variant.storage == Storage::Packed] {
+        tile.key_start
+    } else {
+        tile.batch * size(Size::Keys)
+    };
     let token = min(first + min(key, max(tile.keys, 1usize) - 1), size(Size::TermTokens) - 1);
     read::<f32>(Role::ColumnTerms, line * size(Size::TermTokens) + token)
 }
@@ -82,7 +86,8 @@ impl Columns {
     /// A term of the lane's two columns among the `eight`-th eight.
     pub fn pair(&self, #[comptime] term: usize, #[comptime] eight: usize, #[comptime] config: Flash) -> F2 {
         if comptime![matches!(config.level, Level::Hopper { .. })] {
-            let line = comptime![config.column_terms().iter().position(|&used| used == term).expect("the term is used")];
+            let line =
+                comptime![config.column_terms().iter().position(|&used| used == term).expect("the term is used")];
             let offset = comptime![4 * (line * config.block + 8 * eight)] + 4 * lane_column();
             F2::reinterpret(ptx::load_shared_2(self.address + offset as u32))
         } else {

@@ -112,7 +112,8 @@ impl Tile {
         }
 
         let first_query = min(tile, queries / size(Size::TileQueries) + 1) * size(Size::TileQueries);
-        let length = if variant.padded_queries { min(queries, read::<u32>(Role::KeyLengths, batch) as usize) } else { queries };
+        let length =
+            if variant.padded_queries { min(queries, read::<u32>(Role::KeyLengths, batch) as usize) } else { queries };
         let shift = (keys as i32 - length as i32) * size(Size::BottomRight) as i32;
         let (first_key, _) = visible(first_query as i32 + shift, keys);
         let (_, end_key) = visible(min(first_query + size(Size::TileQueries), queries) as i32 - 1 + shift, keys);
@@ -144,7 +145,8 @@ impl Tile {
 
     /// The tile as one of its [`folded_heads`] sees it.
     pub fn for_head(&self, index: usize, #[comptime] config: Flash) -> Tile {
-        let (transposed, head) = (comptime![config.pass.is_transposed()], self.first_head * folded_heads(config) + index);
+        let (transposed, head) =
+            (comptime![config.pass.is_transposed()], self.first_head * folded_heads(config) + index);
         Tile {
             batch: self.batch,
             first_head: head,

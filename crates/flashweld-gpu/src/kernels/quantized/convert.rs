@@ -3,7 +3,10 @@
 //! Where rows share a scale, one launch finds each row's range and a second joins those, before the codes are made.
 
 use cubecl::prelude::*;
-use flashweld_core::{attention::quantized::Granularity, operand::{QuantizedPart, Role}};
+use flashweld_core::{
+    attention::quantized::Granularity,
+    operand::{QuantizedPart, Role},
+};
 
 use super::{Floats, Form, Place, Size, TEAM_ROWS, blocks, code_values, own_mean, size};
 use crate::kernels::{
@@ -62,7 +65,14 @@ fn range_of(quads: &Array<F4>, #[comptime] form: Form) -> F2 {
         }
     }
     let greatest = across_lanes::<f32>(above, 1usize, form.spread.lanes, Reduce::Max);
-    vector2::<f32>(greatest, if form.strategy.symmetric { greatest } else { across_lanes::<f32>(below, 1usize, form.spread.lanes, Reduce::Max) })
+    vector2::<f32>(
+        greatest,
+        if form.strategy.symmetric {
+            greatest
+        } else {
+            across_lanes::<f32>(below, 1usize, form.spread.lanes, Reduce::Max)
+        },
+    )
 }
 
 /// The scale and the zero point of a range.
@@ -70,7 +80,8 @@ fn range_of(quads: &Array<F4>, #[comptime] form: Form) -> F2 {
 fn fit(range: F2, #[comptime] form: Form) -> (f32, f32) {
     let (above, below) = (range.extract(0usize), range.extract(1usize));
     let largest = comptime![form.strategy.precision.largest() as f32];
-    let wanted = if form.strategy.symmetric { above / largest } else { (0.5 * above + 0.5 * below) / comptime![largest + 0.5] };
+    let wanted =
+        if form.strategy.symmetric { above / largest } else { (0.5 * above + 0.5 * below) / comptime![largest + 0.5] };
     let least = max(max(above, below) * comptime![1.0f32 / 1_048_576.0], comptime![f32::MIN_POSITIVE]);
     let scale = select(above == BROKEN, not_a_number(), max(wanted, least));
     (scale, if form.strategy.symmetric { 0.0f32.runtime() } else { below / scale - comptime![largest + 1.0] })
@@ -143,12 +154,14 @@ fn store_codes(quads: &Array<F4>, place: &Place, scale: f32, zero: f32, #[compti
         for element in 0..4usize {
             let code = min(max(fma(quads[own].extract(element), inverse, zero), comptime![-largest - 1.0]), largest);
             // Adding 1.5 × 2²³ rounds to the nearest even integer, and leaves it in the low bits.
-            word |= (u32::reinterpret(code + 12_582_912.0f32) & comptime![(1u32 << bits) - 1]) << comptime![bits * element as u32];
+            word |= (u32::reinterpret(code + 12_582_912.0f32) & comptime![(1u32 << bits) - 1])
+                << comptime![bits * element as u32];
         }
         if comptime![form.is_narrow()] {
             word |= plane_shuffle_xor(word, 1u32) << 16;
         }
-        let (at, shared) = (place.row * comptime![form.spread.quads()] + own_quad(own, form.spread), comptime![8 / bits as usize]);
+        let (at, shared) =
+            (place.row * comptime![form.spread.quads()] + own_quad(own, form.spread), comptime![8 / bits as usize]);
         if place.exists && has_quad(own, form.spread) && at % shared == 0 {
             codes[at / shared] = word;
         }
@@ -209,7 +222,10 @@ fn join_ranges(#[comptime] form: Form) {
     let mut stride = 1usize;
     if comptime![form.strategy.granularity != Granularity::Tensor] {
         stride = size(Size::Heads);
-        let (batch, token) = (cube / stride / blocks(Size::ScaledTokens), cube / stride % blocks(Size::ScaledTokens) * size(Size::ScaledTokens));
+        let (batch, token) = (
+            cube / stride / blocks(Size::ScaledTokens),
+            cube / stride % blocks(Size::ScaledTokens) * size(Size::ScaledTokens),
+        );
         first = (batch * size(Size::Tokens) + token) * stride + cube % stride;
         count = min(size(Size::ScaledTokens), size(Size::Tokens) - token);
     }

@@ -1,7 +1,10 @@
 //! The mean of each centred block, in a fixed order: one launch sums each *step* of tokens, and a second the steps.
 
 use cubecl::prelude::*;
-use flashweld_core::{attention::quantized::CENTRED_STEP, operand::{QuantizedPart, Role}};
+use flashweld_core::{
+    attention::quantized::CENTRED_STEP,
+    operand::{QuantizedPart, Role},
+};
 
 use super::{Floats, Form, Place, Size, blocks, size};
 use crate::kernels::{
@@ -49,21 +52,30 @@ fn means(#[comptime] config: Means) {
         #[unroll(own == 1)]
         for round in 0..comptime![CENTRED_STEP / TEAMS] {
             let (token, head) = (min(first + round * TEAMS, tokens - 1), cube % heads);
-            let row = Place { exists: true, row: 0usize, batch, token, head }.load_floats(comptime![config.floats.unwrap()], spread);
+            let row = Place { exists: true, row: 0usize, batch, token, head }
+                .load_floats(comptime![config.floats.unwrap()], spread);
             #[unroll]
             for index in 0..own {
                 sums[index] += select(first + round * TEAMS < tokens, row[index], F4::new(0.0f32));
             }
         }
     } else {
-        let (batch, first) = (cube / heads / blocks(Size::CentredTokens), cube / heads % blocks(Size::CentredTokens) * size(Size::CentredTokens));
+        let (batch, first) = (
+            cube / heads / blocks(Size::CentredTokens),
+            cube / heads % blocks(Size::CentredTokens) * size(Size::CentredTokens),
+        );
         let count = min(size(Size::CentredTokens), tokens - first);
         factor = 1.0 / f32::cast_from(count);
-        for step in range_stepped(first / CENTRED_STEP + team, (first + count + comptime![CENTRED_STEP - 1]) / CENTRED_STEP, TEAMS) {
+        for step in range_stepped(
+            first / CENTRED_STEP + team,
+            (first + count + comptime![CENTRED_STEP - 1]) / CENTRED_STEP,
+            TEAMS,
+        ) {
             let start = ((batch * steps + step) * heads + cube % heads) * comptime![spread.quads()];
             #[unroll]
             for index in 0..own {
-                sums[index] += read::<F4>(Role::Scratch, start + min(own_quad(index, spread), comptime![spread.quads() - 1]));
+                sums[index] +=
+                    read::<F4>(Role::Scratch, start + min(own_quad(index, spread), comptime![spread.quads() - 1]));
             }
         }
     }
@@ -86,7 +98,8 @@ fn means(#[comptime] config: Means) {
     if comptime![config.floats.is_none() && form.strategy.rotated] {
         rotate(&mut sums, false, spread);
     }
-    let mut output = operand::<F4>(comptime![if config.floats.is_some() { Role::Scratch } else { form.role(QuantizedPart::Means) }]);
+    let mut output =
+        operand::<F4>(comptime![if config.floats.is_some() { Role::Scratch } else { form.role(QuantizedPart::Means) }]);
     #[unroll]
     for index in 0..own {
         if team == 0 && has_quad(index, spread) {

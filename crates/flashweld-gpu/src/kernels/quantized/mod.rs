@@ -8,7 +8,10 @@ pub mod terms;
 
 use cubecl::prelude::*;
 use flashweld_core::{
-    attention::{Dtype, quantized::{Precision, Strategy, Granularity}},
+    attention::{
+        Dtype,
+        quantized::{Granularity, Precision, Strategy},
+    },
     operand::{QuantizedPart, Role},
 };
 
@@ -17,7 +20,10 @@ use super::{
     cast::load_element,
     collective::{cube_index, filled, unit},
     operands::{Setting, read, setting},
-    turbo::{page::unpack_quad, rotation::{Spread, has_quad, own_quad}},
+    turbo::{
+        page::unpack_quad,
+        rotation::{Spread, has_quad, own_quad},
+    },
     weights::signed_byte,
 };
 use crate::Target;
@@ -119,12 +125,22 @@ impl Place {
     fn new(wanted: usize) -> Place {
         let row = min(wanted, size(Size::Rows) - 1);
         let token = row / size(Size::Heads);
-        Place { exists: row == wanted, row, batch: token / size(Size::Tokens), token: token % size(Size::Tokens), head: row % size(Size::Heads) }
+        Place {
+            exists: row == wanted,
+            row,
+            batch: token / size(Size::Tokens),
+            token: token % size(Size::Tokens),
+            head: row % size(Size::Heads),
+        }
     }
 
     /// A team's `index`-th row.
     fn of_team(index: usize, #[comptime] form: Form) -> Place {
-        Place::new(cube_index(form.target) * comptime![form.cube_rows()] + index * comptime![form.teams()] + unit() / form.spread.lanes)
+        Place::new(
+            cube_index(form.target) * comptime![form.cube_rows()]
+                + index * comptime![form.teams()]
+                + unit() / form.spread.lanes,
+        )
     }
 
     /// Its number among the blocks of a size, of all batch entries and heads.
@@ -145,7 +161,11 @@ impl Place {
     /// The scale and the zero point.
     fn load_scale(&self, #[comptime] form: Form) -> (f32, f32) {
         let at = self.scale_index(form);
-        let zero = if form.strategy.symmetric { 0.0f32.runtime() } else { read::<f32>(comptime![form.role(QuantizedPart::ZeroPoints)], at) };
+        let zero = if form.strategy.symmetric {
+            0.0f32.runtime()
+        } else {
+            read::<f32>(comptime![form.role(QuantizedPart::ZeroPoints)], at)
+        };
         (read::<f32>(comptime![form.role(QuantizedPart::Scales)], at), zero)
     }
 

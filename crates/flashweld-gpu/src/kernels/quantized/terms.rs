@@ -66,7 +66,8 @@ fn terms(#[comptime] config: Terms) {
         let place = Place::of_team(row.runtime(), form);
         let (scale, zero) = place.load_scale(form);
         // A query's product with a mean includes its own mean, and so a key's must not.
-        let mut quads = if comptime![config.of_keys()] { filled::<F4>(F4::new(0.0f32), own) } else { own_mean(&place, form) };
+        let mut quads =
+            if comptime![config.of_keys()] { filled::<F4>(F4::new(0.0f32), own) } else { own_mean(&place, form) };
         let mut sum = 0.0f32;
         #[unroll]
         for index in 0..own {
@@ -86,7 +87,12 @@ fn terms(#[comptime] config: Terms) {
         store_term(&place, SCALE * heads + place.head, scale, config);
         if config.zero_points {
             store_term(&place, OFFSET * heads + place.head, -scale * zero, config);
-            store_term(&place, SUM * heads + place.head, across_lanes::<f32>(sum, 1usize, spread.lanes, Reduce::Sum), config);
+            store_term(
+                &place,
+                SUM * heads + place.head,
+                across_lanes::<f32>(sum, 1usize, spread.lanes, Reduce::Sum),
+                config,
+            );
         }
         if config.other_means {
             store_products(&quads, &place, config);

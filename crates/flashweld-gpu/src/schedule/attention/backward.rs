@@ -29,20 +29,30 @@ pub fn schedule(backward: &AttentionBackward, target: Target) -> Schedule {
     let (tokens, mut schedule) = (forward.total_queries(), Schedule::default());
     let rows = tokens * forward.heads;
     let terms = schedule.reserve(2 * rows * size_of::<f32>());
-    let [queries, keys, values, output, log_sum_exp] = Problem::forward(forward).tensors[..5].try_into().expect("there are five");
+    let [queries, keys, values, output, log_sum_exp] =
+        Problem::forward(forward).tensors[..5].try_into().expect("there are five");
     let extents = forward.extents();
-    let [of_queries, of_keys, of_values, of_output] = std::array::from_fn(|index| (extents[index], backward.gradient_strides()[index]));
+    let [of_queries, of_keys, of_values, of_output] =
+        std::array::from_fn(|index| (extents[index], backward.gradient_strides()[index]));
 
     let mut problem = Problem::forward(forward);
     problem.tensors[Tensor::Partner as usize] = of_output;
     problem.redirected = vec![(Role::RowTerms, terms), (Role::ColumnTerms, terms)];
-    problem.obstacle = super::matrix_obstacle(forward, &[queries, keys, values, output, of_queries, of_keys, of_values, of_output], target);
+    problem.obstacle = super::matrix_obstacle(
+        forward,
+        &[queries, keys, values, output, of_queries, of_keys, of_values, of_output],
+        target,
+    );
     let (dtype, matrices) = (forward.dtype, problem.obstacle.is_none());
-    let deltas = Deltas { dtype, dim: forward.v_dim, vectors: matrices, target };
+    let deltas = Deltas { variant: problem.variant, vectors: matrices, target };
     let describe = |launch| problem.describe(launch, &Tiling::packing(forward, 1, 1));
     schedule.launches.push(describe(Launch::new(deltas, rows.div_ceil(PLAIN_UNITS / deltas.lanes()), tokens)));
     if backward.sinks {
-        schedule.launches.push(describe(Launch::new(SinkGradients { variant: problem.variant, target }, forward.heads, tokens)));
+        schedule.launches.push(describe(Launch::new(
+            SinkGradients { variant: problem.variant, target },
+            forward.heads,
+            tokens,
+        )));
     }
     if backward.bias {
         let elements = backward.bias_elements();
@@ -59,7 +69,8 @@ pub fn schedule(backward: &AttentionBackward, target: Target) -> Schedule {
 
     let joint = matrices && forward.qk_dim.next_multiple_of(16) + forward.v_dim.next_multiple_of(16) <= JOINT_DIMS;
     for &pass in if joint { &[Pass::KeysAndValues][..] } else { &[Pass::Keys, Pass::Values] } {
-        let (own, role) = if pass == Pass::Values { (of_values, Role::Gradient(2)) } else { (of_keys, Role::Gradient(1)) };
+        let (own, role) =
+            if pass == Pass::Values { (of_values, Role::Gradient(2)) } else { (of_keys, Role::Gradient(1)) };
         transposed.tensors = [keys, queries, of_output, own, log_sum_exp, values, of_values];
         transposed.aliases = vec![
             (Tensor::Queries.role(), Role::Keys),
@@ -95,9 +106,18 @@ fn transpose(problem: &Problem) -> Problem {
     let [batch, head, query, key] = used_mask_strides(&forward);
     Problem {
         attention,
-        variant: Variant { packed_queries, storage, padded_queries: problem.variant.storage == Storage::Padded, ..problem.variant },
+        variant: Variant {
+            packed_queries,
+            storage,
+            padded_queries: problem.variant.storage == Storage::Padded,
+            ..problem.variant
+        },
         mask_strides: [batch, head, key, query],
-        sizes: vec![(Size::Fold, forward.group()), (Size::TermHeads, forward.heads), (Size::TermTokens, forward.total_queries())],
+        sizes: vec![
+            (Size::Fold, forward.group()),
+            (Size::TermHeads, forward.heads),
+            (Size::TermTokens, forward.total_queries()),
+        ],
         ..problem.clone()
     }
 }

@@ -110,156 +110,159 @@ impl Problem {
     /// Adds the launches of a pass, and says what they are.
     fn add(&self, schedule: &mut Schedule, pass: Pass, target: Target) -> String {
         let Self { ref attention, variant, obstacle, .. } = *self;
-    let pipelined = attention.pipelining != Switch::Off;
-    let [plain, subtiled] = [false, true]
-        .map(|subtiled| shape(variant, pass, attention.algorithm, obstacle.is_none(), subtiled, pipelined, target));
-    let items = |config: &Flash| Tiling::of(attention, config).count() * config.slices();
-    let most_splits = |config: &Flash| match config.level {
-        _ if pass != Pass::Forward => 1,
-        Level::Naive => 1,
-        _ => (seen_keys(attention, config.tile_rows()) / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS),
-    };
-    // At the `mma.sync` level, large tiles do not pay for the shorter blocks that they may leave room for.
-    let subtiles_can_pay = subtiled.level != Level::Mma || subtiled.block >= plain.block;
-    // They pay if they are mostly full and still occupy most of the device, or if only they hold a group of heads.
-    let (large, small) = (items(&subtiled), items(&plain));
-    let subtiles_pay =
-        2 * large < small || 3 * large <= 2 * small && 2 * large * most_splits(&subtiled) > target.processors;
-    let config = match attention.subtiling {
-        Switch::On => subtiled,
-        Switch::Auto if subtiles_can_pay && subtiles_pay => subtiled,
-        Switch::Auto | Switch::Off => plain,
-    };
+        let pipelined = attention.pipelining != Switch::Off;
+        let [plain, subtiled] = [false, true]
+            .map(|subtiled| shape(variant, pass, attention.algorithm, obstacle.is_none(), subtiled, pipelined, target));
+        let items = |config: &Flash| Tiling::of(attention, config).count() * config.slices();
+        let most_splits = |config: &Flash| match config.level {
+            _ if pass != Pass::Forward => 1,
+            Level::Naive => 1,
+            _ => (seen_keys(attention, config.tile_rows()) / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS),
+        };
+        // At the `mma.sync` level, large tiles do not pay for the shorter blocks that they may leave room for.
+        let subtiles_can_pay = subtiled.level != Level::Mma || subtiled.block >= plain.block;
+        // They pay if they are mostly full and still occupy most of the device, or if only they hold a group of heads.
+        let (large, small) = (items(&subtiled), items(&plain));
+        let subtiles_pay =
+            2 * large < small || 3 * large <= 2 * small && 2 * large * most_splits(&subtiled) > target.processors;
+        let config = match attention.subtiling {
+            Switch::On => subtiled,
+            Switch::Auto if subtiles_can_pay && subtiles_pay => subtiled,
+            Switch::Auto | Switch::Off => plain,
+        };
 
-    let tiling = Tiling::of(attention, &config);
-    let naive = config.level == Level::Naive;
-    let unsplit = tiling.count() * config.slices();
-    let splits = (target.processors / unsplit).clamp(1, most_splits(&config));
-    let total = unsplit * splits;
+        let tiling = Tiling::of(attention, &config);
+        let naive = config.level == Level::Naive;
+        let unsplit = tiling.count() * config.slices();
+        let splits = (target.processors / unsplit).clamp(1, most_splits(&config));
+        let total = unsplit * splits;
 
-    let rows = attention.total_queries() * attention.heads;
-    let floats = if naive {
-        rows * attention.most_keys()
-    } else if splits > 1 {
-        rows * splits * variant.record()
-    } else {
-        1
-    };
-    let scratch = [(Role::Scratch, schedule.reserve(floats * size_of::<f32>()))];
-    let persistent = matches!(config.level, Level::Hopper { .. });
-    let cubes = if persistent { total.min(target.processors) } else { total };
-    let describe = |launch: Launch| {
-        self.describe(launch, &tiling)
-            .with(Size::Splits.setting(), splits as u32)
-            .with(Size::Items.setting(), total as u32)
-            .redirect(&scratch)
-    };
-    let mut main = describe(Launch::new(config, cubes, attention.total_queries()));
-    if persistent {
-        main.tensor_maps = self.tensor_maps(&config, &tiling);
-    }
-    schedule.launches.push(main);
-    let merge = MergeRecords { variant, target };
-    if splits > 1 {
-        schedule.launches.push(describe(Launch::new(
-            merge,
-            (rows * variant.v_dim).div_ceil(PLAIN_UNITS),
-            attention.total_queries(),
-        )));
-    } else if !naive && pass == Pass::Forward {
-        schedule.spares.push(Arc::new(merge));
-    }
-    if attention.subtiling == Switch::Auto && subtiles_can_pay {
-        schedule.spares.push(Arc::new(if config == plain { subtiled } else { plain }));
-    }
-
-    let level = match (config.level, obstacle) {
-        (Level::Naive, _) => "naive".into(),
-        (Level::Portable { passes: 2, .. }, _) => "tiled, in two passes".into(),
-        (Level::Portable { .. }, obstacle) => {
-            format!("portable flash (no matrix instructions: {})", obstacle.unwrap_or_default())
+        let rows = attention.total_queries() * attention.heads;
+        let floats = if naive {
+            rows * attention.most_keys()
+        } else if splits > 1 {
+            rows * splits * variant.record()
+        } else {
+            1
+        };
+        let scratch = [(Role::Scratch, schedule.reserve(floats * size_of::<f32>()))];
+        let persistent = matches!(config.level, Level::Hopper { .. });
+        let cubes = if persistent { total.min(target.processors) } else { total };
+        let describe = |launch: Launch| {
+            self.describe(launch, &tiling)
+                .with(Size::Splits.setting(), splits as u32)
+                .with(Size::Items.setting(), total as u32)
+                .redirect(&scratch)
+        };
+        let mut main = describe(Launch::new(config, cubes, attention.total_queries()));
+        if persistent {
+            main.tensor_maps = self.tensor_maps(&config, &tiling);
         }
-        (Level::Mma, _) if target.has_wgmma() => "mma.sync flash (wgmma needs pages of a multiple of 8 tokens)".into(),
-        (Level::Mma, _) => format!("mma.sync flash, {}pipelined", if pipelined { "" } else { "not " }),
-        (Level::Hopper { stages, .. }, _) => {
-            format!("wgmma flash, {}pipelined, {stages} stages", if pipelined { "" } else { "not " })
+        schedule.launches.push(main);
+        let merge = MergeRecords { variant, target };
+        if splits > 1 {
+            schedule.launches.push(describe(Launch::new(
+                merge,
+                (rows * variant.v_dim).div_ceil(PLAIN_UNITS),
+                attention.total_queries(),
+            )));
+        } else if !naive && pass == Pass::Forward {
+            schedule.spares.push(Arc::new(merge));
         }
-    };
-    format!(
-        "{level}: tiles of {} queries × {} heads, blocks of {} keys, {} slices of the output, {splits} splits of the keys",
-        tiling.tile_queries,
-        tiling.pack,
-        config.block,
-        config.slices()
-    )
-}
-
-/// Gives a launch the sizes, and tells it where its operands are.
-fn describe(&self, mut launch: Launch, tiling: &Tiling) -> Launch {
-    let (attention, mask_strides) = (&self.attention, self.mask_strides);
-    launch.aliases.clone_from(&self.aliases);
-    let reach = |limit: Option<usize>| limit.unwrap_or(usize::MAX).min(2 * MAX_LENGTH);
-    // Only a window makes tiles unequal. Otherwise the tiles of one KV head go together, and share all their reads.
-    let lanes_per_head = attention.group() / tiling.pack;
-    let head_bytes = attention.most_keys() * (attention.qk_dim + attention.v_dim) * attention.dtype.bytes();
-    let heads_together = if attention.window == Window::FULL { 1 } else { (SECTION_BYTES / head_bytes).max(1) };
-    let (covers, chance) = (attention.mask.map_or([1, 1], |mask| mask.covers), attention.dropout.unwrap_or(0.0));
-    let mask_aligned =
-        mask_strides[3] == 1 && mask_strides[..3].iter().all(|stride| stride.is_multiple_of(VECTOR_ELEMENTS));
-    let sizes = [
-        (Size::Batch, attention.batch),
-        (Size::Queries, attention.extents()[0].tokens),
-        (Size::Keys, attention.most_keys()),
-        (Size::Pages, if let Keys::Paged { pages, .. } = attention.keys { pages } else { 0 }),
-        (Size::Heads, attention.heads),
-        (Size::Group, attention.group()),
-        (Size::Pack, tiling.pack),
-        (Size::TileQueries, tiling.tile_queries),
-        (Size::Tiles, tiling.tiles),
-        (Size::Lanes, tiling.lanes),
-        (Size::Section, (heads_together * lanes_per_head).min(tiling.lanes)),
-        (Size::Before, reach(attention.window.before)),
-        (Size::After, reach(attention.window.after)),
-        (Size::BottomRight, (attention.corner == Corner::BottomRight).into()),
-        (Size::SoftCap, attention.soft_cap.unwrap_or(0.0).to_bits() as usize),
-        (Size::DropThreshold, dropout::threshold(chance) as usize),
-        (Size::KeptFactor, (1.0 - chance).recip().to_bits() as usize),
-        (Size::MaskQueries, covers[0]),
-        (Size::MaskKeys, covers[1]),
-        (Size::MaskAligned, mask_aligned.into()),
-    ];
-    let tensor_strides = self.tensors.iter().enumerate().flat_map(|(index, &(extent, strides))| {
-        let used = used_strides(extent, strides);
-        (0..3).map(move |axis| (Size::stride(index, axis), used[axis]))
-    });
-    (sizes.into_iter().chain(self.sizes.iter().copied()).map(|(size, value)| (size.setting(), value)))
-        .chain((0..4).map(|axis| (Size::mask_stride(axis), mask_strides[axis])))
-        .chain(tensor_strides)
-        .fold(launch.redirect(&self.redirected).with(Setting::Real, attention.score_scale().to_bits()), |launch, (setting, value)| {
-            launch.with(setting, value as u32)
-        })
-}
-
-/// The loaded tensors by dimension, head, token and batch.
-fn tensor_maps(&self, config: &Flash, tiling: &Tiling) -> Vec<TensorMap> {
-    let map = |tensor: Tensor, heads, tokens| {
-        let (extent, strides) = self.tensors[tensor as usize];
-        let [batch, token, head] = used_strides(extent, strides);
-        TensorMap {
-            role: tensor.role(),
-            sizes: [extent.dim, extent.heads, extent.tokens, extent.batch].map(|size| size as u64),
-            stride_bytes: [head, token, batch].map(|stride| (stride * self.attention.dtype.bytes()) as u64),
-            box_sizes: [BOX_COLUMNS, heads, tokens, 1].map(|size| size as u32),
+        if attention.subtiling == Switch::Auto && subtiles_can_pay {
+            schedule.spares.push(Arc::new(if config == plain { subtiled } else { plain }));
         }
-    };
-    let mut maps = vec![
-        map(Tensor::Queries, tiling.pack, tiling.tile_queries),
-        map(Tensor::Keys, 1, config.piece()),
-        map(Tensor::Values, 1, config.piece()),
-    ];
-    maps.extend(config.pass.has_partner().then(|| map(Tensor::Partner, tiling.pack, tiling.tile_queries)));
-    maps
-}
+
+        let level = match (config.level, obstacle) {
+            (Level::Naive, _) => "naive".into(),
+            (Level::Portable { passes: 2, .. }, _) => "tiled, in two passes".into(),
+            (Level::Portable { .. }, obstacle) => {
+                format!("portable flash (no matrix instructions: {})", obstacle.unwrap_or_default())
+            }
+            (Level::Mma, _) if target.has_wgmma() => {
+                "mma.sync flash (wgmma needs pages of a multiple of 8 tokens)".into()
+            }
+            (Level::Mma, _) => format!("mma.sync flash, {}pipelined", if pipelined { "" } else { "not " }),
+            (Level::Hopper { stages, .. }, _) => {
+                format!("wgmma flash, {}pipelined, {stages} stages", if pipelined { "" } else { "not " })
+            }
+        };
+        format!(
+            "{level}: tiles of {} queries × {} heads, blocks of {} keys, {} slices of the output, {splits} splits of the keys",
+            tiling.tile_queries,
+            tiling.pack,
+            config.block,
+            config.slices()
+        )
+    }
+
+    /// Gives a launch the sizes, and tells it where its operands are.
+    fn describe(&self, mut launch: Launch, tiling: &Tiling) -> Launch {
+        let (attention, mask_strides) = (&self.attention, self.mask_strides);
+        launch.aliases.clone_from(&self.aliases);
+        let reach = |limit: Option<usize>| limit.unwrap_or(usize::MAX).min(2 * MAX_LENGTH);
+        // Only a window makes tiles unequal. Otherwise the tiles of one KV head go together, and share all their reads.
+        let lanes_per_head = attention.group() / tiling.pack;
+        let head_bytes = attention.most_keys() * (attention.qk_dim + attention.v_dim) * attention.dtype.bytes();
+        let heads_together = if attention.window == Window::FULL { 1 } else { (SECTION_BYTES / head_bytes).max(1) };
+        let (covers, chance) = (attention.mask.map_or([1, 1], |mask| mask.covers), attention.dropout.unwrap_or(0.0));
+        let mask_aligned =
+            mask_strides[3] == 1 && mask_strides[..3].iter().all(|stride| stride.is_multiple_of(VECTOR_ELEMENTS));
+        let sizes = [
+            (Size::Batch, attention.batch),
+            (Size::Queries, attention.extents()[0].tokens),
+            (Size::Keys, attention.most_keys()),
+            (Size::Pages, if let Keys::Paged { pages, .. } = attention.keys { pages } else { 0 }),
+            (Size::Heads, attention.heads),
+            (Size::Group, attention.group()),
+            (Size::Pack, tiling.pack),
+            (Size::TileQueries, tiling.tile_queries),
+            (Size::Tiles, tiling.tiles),
+            (Size::Lanes, tiling.lanes),
+            (Size::Section, (heads_together * lanes_per_head).min(tiling.lanes)),
+            (Size::Before, reach(attention.window.before)),
+            (Size::After, reach(attention.window.after)),
+            (Size::BottomRight, (attention.corner == Corner::BottomRight).into()),
+            (Size::SoftCap, attention.soft_cap.unwrap_or(0.0).to_bits() as usize),
+            (Size::DropThreshold, dropout::threshold(chance) as usize),
+            (Size::KeptFactor, (1.0 - chance).recip().to_bits() as usize),
+            (Size::MaskQueries, covers[0]),
+            (Size::MaskKeys, covers[1]),
+            (Size::MaskAligned, mask_aligned.into()),
+        ];
+        let tensor_strides = self.tensors.iter().enumerate().flat_map(|(index, &(extent, strides))| {
+            let used = used_strides(extent, strides);
+            (0..3).map(move |axis| (Size::stride(index, axis), used[axis]))
+        });
+        (sizes.into_iter().chain(self.sizes.iter().copied()).map(|(size, value)| (size.setting(), value)))
+            .chain((0..4).map(|axis| (Size::mask_stride(axis), mask_strides[axis])))
+            .chain(tensor_strides)
+            .fold(
+                launch.redirect(&self.redirected).with(Setting::Real, attention.score_scale().to_bits()),
+                |launch, (setting, value)| launch.with(setting, value as u32),
+            )
+    }
+
+    /// The loaded tensors by dimension, head, token and batch.
+    fn tensor_maps(&self, config: &Flash, tiling: &Tiling) -> Vec<TensorMap> {
+        let map = |tensor: Tensor, heads, tokens| {
+            let (extent, strides) = self.tensors[tensor as usize];
+            let [batch, token, head] = used_strides(extent, strides);
+            TensorMap {
+                role: tensor.role(),
+                sizes: [extent.dim, extent.heads, extent.tokens, extent.batch].map(|size| size as u64),
+                stride_bytes: [head, token, batch].map(|stride| (stride * self.attention.dtype.bytes()) as u64),
+                box_sizes: [BOX_COLUMNS, heads, tokens, 1].map(|size| size as u32),
+            }
+        };
+        let mut maps = vec![
+            map(Tensor::Queries, tiling.pack, tiling.tile_queries),
+            map(Tensor::Keys, 1, config.piece()),
+            map(Tensor::Values, 1, config.piece()),
+        ];
+        maps.extend(config.pass.has_partner().then(|| map(Tensor::Partner, tiling.pack, tiling.tile_queries)));
+        maps
+    }
 }
 
 pub(super) fn merge(dtype: Dtype, rows: usize, dim: usize, target: Target) -> Schedule {
@@ -282,7 +285,9 @@ fn used_strides(extent: Extent, strides: Strides) -> [usize; 3] {
 /// Why NVIDIA's matrix instructions cannot take a call, if they cannot.
 fn matrix_obstacle(attention: &Attention, tensors: &[(Extent, Strides)], target: Target) -> Option<&'static str> {
     // The token stride counts even for one token, so that the level does not depend on the length.
-    let mut sizes = tensors.iter().flat_map(|&(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim, strides.token]));
+    let mut sizes = tensors
+        .iter()
+        .flat_map(|&(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim, strides.token]));
     if !target.has_mma() {
         Some("they need CUDA and sm_80")
     } else if attention.dtype == Dtype::F32 {

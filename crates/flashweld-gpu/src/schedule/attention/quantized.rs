@@ -42,15 +42,22 @@ fn launch(program: impl Program, cubes: usize, shape: QuantizedShape, more: &[(S
         (Size::ScaledTokens, scaled),
         (Size::CentredTokens, centred_tokens(shape)),
     ];
-    sizes.iter().chain(more).fold(Launch::new(program, cubes, 1), |launch, &(size, value)| launch.with(size.setting(), value as u32))
+    sizes
+        .iter()
+        .chain(more)
+        .fold(Launch::new(program, cubes, 1), |launch, &(size, value)| launch.with(size.setting(), value as u32))
 }
 
 pub fn convert(shape: QuantizedShape, dtype: Dtype, strides: Strides, inverse: bool, target: Target) -> Schedule {
     let QuantizedShape { extent, strategy } = shape;
     let (form, used) = (Form::new(0, extent.dim, strategy, target), used_strides(extent, strides));
-    let floats = Floats { dtype, aligned: !inverse && used.iter().chain([&strides.token]).all(|stride| stride.is_multiple_of(4)) };
+    let floats = Floats {
+        dtype,
+        aligned: !inverse && used.iter().chain([&strides.token]).all(|stride| stride.is_multiple_of(4)),
+    };
     let strides = [(Size::BatchStride, used[0]), (Size::TokenStride, used[1]), (Size::HeadStride, used[2])];
-    let over_rows = |writes| launch(Convert { form, floats, writes }, shape.rows().div_ceil(form.cube_rows()), shape, &strides);
+    let over_rows =
+        |writes| launch(Convert { form, floats, writes }, shape.rows().div_ceil(form.cube_rows()), shape, &strides);
     if inverse {
         return Schedule::single(over_rows(Writes::Floats));
     }
@@ -59,7 +66,9 @@ pub fn convert(shape: QuantizedShape, dtype: Dtype, strides: Strides, inverse: b
         let steps = extent.batch * extent.tokens.div_ceil(CENTRED_STEP) * extent.heads;
         let sums = [(Role::Scratch, schedule.reserve(steps * extent.dim * size_of::<f32>()))];
         let launches = [(Some(floats), steps), (None, shape.means() / extent.dim)];
-        schedule.launches.extend(launches.map(|(floats, cubes)| launch(Means { form, floats }, cubes, shape, &strides).redirect(&sums)));
+        schedule.launches.extend(
+            launches.map(|(floats, cubes)| launch(Means { form, floats }, cubes, shape, &strides).redirect(&sums)),
+        );
     }
     if strategy.granularity != Granularity::Row {
         let ranges = [(Role::Scratch, schedule.reserve(shape.rows() * size_of::<[f32; 2]>()))];
@@ -76,7 +85,8 @@ pub fn attend(integer: &IntegerAttention, target: Target) -> Result<Schedule> {
     let [query_blocks, key_blocks] = shapes.map(|shape| shape.centred_blocks());
     let zero_points = shapes.iter().any(|shape| !shape.strategy.symmetric);
     let mut problem = Problem::forward(given);
-    problem.obstacle = matrix_obstacle(given, &problem.tensors[Tensor::Values as usize..=Tensor::Output as usize], target);
+    problem.obstacle =
+        matrix_obstacle(given, &problem.tensors[Tensor::Values as usize..=Tensor::Output as usize], target);
     // Matrix instructions load two codes as they would one 16-bit element.
     let dim = given.qk_dim / if problem.obstacle.is_none() { 2 } else { 1 };
     let key_means = match key_blocks {
@@ -84,8 +94,13 @@ pub fn attend(integer: &IntegerAttention, target: Target) -> Result<Schedule> {
         1 if given.soft_cap.is_none() => KeyMeans::Level,
         _ => KeyMeans::Scores,
     };
+    let block_scales = match shapes[1].strategy.granularity {
+        Granularity::Tensor => true,
+        Granularity::Row => false,
+        Granularity::Block(each) => each.is_multiple_of(CENTRED_STEP) && matches!(given.keys, Keys::Each(_)),
+    };
     problem.variant.qk_dim = dim;
-    problem.variant.integer = Some(Integer { zero_points, query_means: query_blocks > 0, key_means });
+    problem.variant.integer = Some(Integer { block_scales, zero_points, query_means: query_blocks > 0, key_means });
 
     let mut schedule = Schedule::default();
     let packed = [matches!(given.queries, Queries::Packed(_)), matches!(given.keys, Keys::Packed(_))];
@@ -93,7 +108,11 @@ pub fn attend(integer: &IntegerAttention, target: Target) -> Result<Schedule> {
     for (index, role) in [Role::RowTerms, Role::ColumnTerms].into_iter().enumerate() {
         let (shape, other) = (shapes[index], shapes[1 - index]);
         let floats = lines[index].saturating_mul(shape.rows() / shape.extent.heads);
-        require!("quantized attention", floats <= MAX_ELEMENTS, "the means make {floats} terms, of at most {MAX_ELEMENTS}: centre larger blocks");
+        require!(
+            "quantized attention",
+            floats <= MAX_ELEMENTS,
+            "the means make {floats} terms, of at most {MAX_ELEMENTS}: centre larger blocks"
+        );
         let mut scratch = vec![(role, schedule.reserve(floats * size_of::<f32>()))];
         let (tensor, extent) = ([Tensor::Queries, Tensor::Keys][index], Extent { dim, ..shape.extent });
         problem.tensors[index] = (extent, extent.token_major());
@@ -108,8 +127,14 @@ pub fn attend(integer: &IntegerAttention, target: Target) -> Result<Schedule> {
         let form = Form::new(index as u8, given.qk_dim, shape.strategy, target);
         let offsets = (packed[index] && !packed[1 - index]).then_some([Role::QueryOffsets, Role::KeyOffsets][index]);
         let program = Terms { form, zero_points, other_means: other.centred_blocks() > 0, offsets };
-        let sizes = [(Size::OtherBatch, other.extent.batch), (Size::OtherHeads, other.extent.heads), (Size::OtherBlocks, other.centred_blocks())];
-        schedule.launches.push(launch(program, shape.rows().div_ceil(form.cube_rows()), shape, &sizes).redirect(&scratch));
+        let sizes = [
+            (Size::OtherBatch, other.extent.batch),
+            (Size::OtherHeads, other.extent.heads),
+            (Size::OtherBlocks, other.centred_blocks()),
+        ];
+        schedule
+            .launches
+            .push(launch(program, shape.rows().div_ceil(form.cube_rows()), shape, &sizes).redirect(&scratch));
     }
     problem.sizes = vec![
         (flash::sizes::Size::TermHeads, given.kv_heads),

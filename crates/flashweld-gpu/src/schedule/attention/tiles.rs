@@ -4,8 +4,8 @@ use flashweld_core::attention::Algorithm;
 
 use crate::{
     Target,
-    kernels::ptx::warpgroup::BOX_COLUMNS,
     kernels::flash::{Flash, KeyMeans, Level, Pass, Variant, sizes::Tensor},
+    kernels::ptx::warpgroup::BOX_COLUMNS,
 };
 
 /// The widest slice of values whose sums fit a lane's registers, with matrix instructions and without.
@@ -98,20 +98,23 @@ fn hopper(base: Flash, subtiled: bool) -> Flash {
     let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 } else { 0 };
     // A mask is read 32 keys at a time.
     let blocks = if masked { (32..=MAX_MASKED_BLOCK).rev().step_by(32) } else { (32..=MAX_BLOCK).rev().step_by(16) };
-    // No block may have keys with two means.
-    let aligned = variant.integer.is_some_and(|integer| integer.key_means == KeyMeans::Scores);
-    let candidates = blocks.filter(|&block| registers(block) <= TILE_REGISTERS && (block.is_power_of_two() || !aligned)).flat_map(|block| {
-        // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.
-        let queries_in_registers = pipelined && base.knob & 2 == 0 && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
-        let depths = if pipelined { 2..=MAX_STAGES } else { 1..=1 };
-        let warps = if subtiled { 8 } else { 4 };
-        depths.rev().map(move |stages| Flash {
-            level: Level::Hopper { stages, queries_in_registers },
-            warps,
-            block,
-            ..base
-        })
-    });
+    // No block may have keys with two means, or two scales where it takes one.
+    let aligned = variant.integer.is_some_and(|integer| integer.block_scales || integer.key_means == KeyMeans::Scores);
+    let candidates = blocks
+        .filter(|&block| registers(block) <= TILE_REGISTERS && (block.is_power_of_two() || !aligned))
+        .flat_map(|block| {
+            // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.
+            let queries_in_registers =
+                pipelined && base.knob & 2 == 0 && variant.integer.is_none_or(|integer| integer.block_scales) && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
+            let depths = if pipelined { 2..=MAX_STAGES } else { 1..=1 };
+            let warps = if subtiled { 8 } else { 4 };
+            depths.rev().map(move |stages| Flash {
+                level: Level::Hopper { stages, queries_in_registers },
+                warps,
+                block,
+                ..base
+            })
+        });
     first_that_fits(candidates, usize::MAX)
 }
 
@@ -119,16 +122,23 @@ fn hopper(base: Flash, subtiled: bool) -> Flash {
 fn backward_registers(config: &Flash) -> usize {
     let Variant { soft_cap, dropout, mask, .. } = config.variant;
     let second = if config.pass == Pass::KeysAndValues { config.width(Tensor::SecondOutput) } else { 0 };
-    let quarters = if config.pass.has_partner() { 4 } else { 3 } + 2 * usize::from(soft_cap) + usize::from(dropout || mask.is_some());
+    let quarters = if config.pass.has_partner() { 4 } else { 3 }
+        + 2 * usize::from(soft_cap)
+        + usize::from(dropout || mask.is_some());
     (config.slice + second) / 2 + config.block * quarters / 4
 }
 
 fn mma_backward(base: Flash, subtiled: bool) -> Flash {
     let depths = if base.pipelined { &[true, false][..] } else { &[false] };
     let candidates = [if subtiled { 8 } else { 4 }, 4, 2].into_iter().flat_map(|warps| {
-        [64, 32, 16].into_iter().flat_map(move |block| depths.iter().map(move |&pipelined| Flash { warps, block, pipelined, ..base }))
+        [64, 32, 16]
+            .into_iter()
+            .flat_map(move |block| depths.iter().map(move |&pipelined| Flash { warps, block, pipelined, ..base }))
     });
-    first_that_fits(candidates.filter(|config| config.block == 16 || backward_registers(config) <= MMA_REGISTERS), usize::MAX)
+    first_that_fits(
+        candidates.filter(|config| config.block == 16 || backward_registers(config) <= MMA_REGISTERS),
+        usize::MAX,
+    )
 }
 
 fn hopper_backward(base: Flash, subtiled: bool) -> Flash {
@@ -140,5 +150,8 @@ fn hopper_backward(base: Flash, subtiled: bool) -> Flash {
             depths.clone().rev().map(move |stages| Flash { level: level(stages), warps, block, ..base })
         })
     });
-    first_that_fits(candidates.filter(|config| backward_registers(config) <= TILE_REGISTERS + config.knob / 16 * 16), usize::MAX)
+    first_that_fits(
+        candidates.filter(|config| backward_registers(config) <= TILE_REGISTERS + config.knob / 16 * 16),
+        usize::MAX,
+    )
 }

@@ -40,7 +40,13 @@ impl Consumer {
         let rows = lane_rows(tile, config);
         store_gradient(tile, &rows, &warpgroup::get_all(comptime![config.output_registers()]), Tensor::Output, config);
         if comptime![config.pass == Pass::KeysAndValues] {
-            store_gradient(tile, &rows, &warpgroup::get_all(comptime![config.second_registers()]), Tensor::SecondOutput, config);
+            store_gradient(
+                tile,
+                &rows,
+                &warpgroup::get_all(comptime![config.second_registers()]),
+                Tensor::SecondOutput,
+                config,
+            );
         }
     }
 
@@ -58,7 +64,8 @@ impl Consumer {
         self.pass_turn(config);
         warpgroup::wait(comptime![(partnered && config.pipelined) as usize]);
         let columns = Columns { tile: *tile, first_key: key, address: self.terms_address(&self.values, config) };
-        let mut probabilities = rows.probabilities(warpgroup::get_all(comptime![config.score_registers()]), &fetched, &columns);
+        let mut probabilities =
+            rows.probabilities(warpgroup::get_all(comptime![config.score_registers()]), &fetched, &columns);
         let mut gradients = Array::<U4>::new(comptime![config.block / 16]);
         if partnered {
             // This has long passed, but its branch keeps ptxas from moving the exponentials behind the next line.

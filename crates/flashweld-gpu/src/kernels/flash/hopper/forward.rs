@@ -8,7 +8,7 @@ use super::{
     super::{
         Flash,
         dropout::drop_some,
-        integer::{restore, row_terms},
+        integer::{fetch_scales, restore, row_terms},
         output::store_tile,
         scores::{Row, adjust, fetch_mask, lane_rows},
         sizes::Tensor,
@@ -21,7 +21,10 @@ use super::{
 use crate::kernels::{
     U4,
     collective::filled,
-    ptx::{self, warpgroup::{self, ROW_BYTES}},
+    ptx::{
+        self,
+        warpgroup::{self, ROW_BYTES},
+    },
 };
 
 #[cube]
@@ -45,9 +48,8 @@ impl Consumer {
 
         if config.pipelined {
             let fetched = fetch_mask(&rows, first, config);
-            warpgroup::wait(0usize);
             as_operands(
-                &self.take_scores(tile, &rows, &terms, &fetched, &mut softmax, first, last, config, in_registers),
+                &self.take_scores(0usize, tile, &rows, &terms, &fetched, &mut softmax, first, last, config, in_registers),
                 &mut probabilities,
                 config,
             );
@@ -59,8 +61,8 @@ impl Consumer {
                 self.start_scores(&queries, config, in_registers);
                 self.start_outputs(&probabilities, config);
                 self.pass_turn(config);
-                warpgroup::wait(1usize);
-                let next = self.take_scores(tile, &rows, &terms, &fetched, &mut softmax, key, last, config, in_registers);
+                let next =
+                    self.take_scores(1usize, tile, &rows, &terms, &fetched, &mut softmax, key, last, config, in_registers);
                 // This wait's branch also keeps ptxas from moving the softmax behind the next line.
                 self.values.await_following();
                 warpgroup::wait(0usize);
@@ -74,9 +76,8 @@ impl Consumer {
                 let fetched = fetch_mask(&rows, key, config);
                 self.keys.await_full();
                 self.start_scores(&queries, config, in_registers);
-                warpgroup::wait(0usize);
                 as_operands(
-                    &self.take_scores(tile, &rows, &terms, &fetched, &mut softmax, key, last, config, in_registers),
+                    &self.take_scores(0usize, tile, &rows, &terms, &fetched, &mut softmax, key, last, config, in_registers),
                     &mut probabilities,
                     config,
                 );
@@ -114,10 +115,11 @@ impl Consumer {
         }
     }
 
-    /// Frees what the finished first product read, and returns its probabilities.
+    /// Waits for the first product, after which `pending` groups have started. Frees what it read, and returns its probabilities.
     #[allow(clippy::too_many_arguments)]
     fn take_scores(
         &mut self,
+        #[comptime] pending: usize,
         tile: &Tile,
         rows: &Sequence<Row>,
         terms: &Array<f32>,
@@ -128,9 +130,15 @@ impl Consumer {
         #[comptime] config: Flash,
         #[comptime] in_registers: bool,
     ) -> Array<f32> {
-        let mut scores = warpgroup::get_all(comptime![config.score_registers()]);
         let columns = Columns { tile: *tile, first_key: key, address: self.terms_address(&self.keys, config) };
-        restore(&mut scores, rows, terms, &columns, config);
+        let scales = fetch_scales(&columns, config);
+        if comptime![config.variant.integer.is_some()] {
+            // This has passed, but its branch keeps ptxas from moving those loads behind the next line.
+            self.keys.await_full();
+        }
+        warpgroup::wait(pending);
+        let mut scores = warpgroup::get_all(comptime![config.score_registers()]);
+        let factors = restore(&mut scores, rows, terms, &scales, &columns, config);
         self.keys.release();
         if comptime![!in_registers] {
             if key == last_key {
@@ -138,7 +146,7 @@ impl Consumer {
             }
         }
         adjust(&mut scores, rows, fetched, key, config);
-        softmax.step(&mut scores, config);
+        softmax.step(&mut scores, &factors, config);
         drop_some(&mut scores, rows, key, config);
         scores
     }

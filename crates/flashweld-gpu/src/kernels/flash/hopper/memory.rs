@@ -49,7 +49,8 @@ impl Layout {
         let boxes = |tensor| config.width(tensor).div_ceil(BOX_COLUMNS);
         let both = boxes(Tensor::Queries) + boxes(Tensor::Partner);
         let queries = Self { rows: config.tile_rows(), boxes: both, stages: 1, offset: 0, first_pair: 0 };
-        let keys = Self { rows: config.block, boxes: boxes(Tensor::Keys), stages, offset: queries.end(), first_pair: 1 };
+        let keys =
+            Self { rows: config.block, boxes: boxes(Tensor::Keys), stages, offset: queries.end(), first_pair: 1 };
         let values = Self { boxes: boxes(Tensor::Values), offset: keys.end(), first_pair: 1 + stages, ..keys };
         [queries, keys, values][tensor as usize]
     }
@@ -80,9 +81,17 @@ impl Memory {
     /// The whole cube calls this.
     pub fn new(#[comptime] config: Flash, #[comptime] stages: usize) -> Memory {
         let (bytes, pairs) = comptime![(Layout::of(Tensor::Values, &config, stages).end(), 1 + 2 * stages)];
-        let start = ptx::shared_address::<U4>(&Shared::<[U4]>::new_aligned_slice(comptime![(bytes + config.all_term_bytes(stages)) / 16], SWIZZLE_BYTES));
+        let start = ptx::shared_address::<U4>(&Shared::<[U4]>::new_aligned_slice(
+            comptime![(bytes + config.all_term_bytes(stages)) / 16],
+            SWIZZLE_BYTES,
+        ));
         let barriers = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * pairs]));
-        let memory = Memory { stages: start, barriers, terms: start + comptime![bytes as u32], tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize) };
+        let memory = Memory {
+            stages: start,
+            barriers,
+            terms: start + comptime![bytes as u32],
+            tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize),
+        };
         if unit() == 0 {
             memory.pipe(Tensor::Queries, config, stages).open();
             memory.pipe(Tensor::Keys, config, stages).open();

@@ -40,7 +40,7 @@ impl Flash {
     }
 
     fn takes_turns(&self) -> bool {
-        self.pipelined && self.consumers() > 1 && (self.pass == Pass::Forward || self.knob & 1 != 0)
+        self.pipelined && self.consumers() > 1 && self.knob & 1 == 0
     }
 
     fn score_registers(&self) -> Registers {
@@ -141,7 +141,8 @@ impl Consumer {
 
     /// Where the terms are that go with a pipe's stage.
     fn terms_address(&self, pipe: &Pipe, #[comptime] config: Flash) -> u32 {
-        self.terms + pipe.index() * comptime![(config.term_bytes(Tensor::Keys) + config.term_bytes(Tensor::Values)) as u32]
+        self.terms
+            + pipe.index() * comptime![(config.term_bytes(Tensor::Keys) + config.term_bytes(Tensor::Values)) as u32]
     }
 
     /// Starts a resident tensor times the block of what it is multiplied by, as a group of its own.
@@ -149,8 +150,12 @@ impl Consumer {
         let of_queries = comptime![tensor == Tensor::Queries];
         let sums = comptime![if of_queries { config.score_registers() } else { config.partner_registers() }];
         let rows = self.group * comptime![(WARPGROUP_ROWS * ROW_BYTES) as u32];
-        let left = warpgroup::swizzled_tile(self.queries.address() + comptime![config.resident_offset(tensor) as u32] + rows, 16usize);
-        let right = warpgroup::swizzled_tile(if of_queries { self.keys.address() } else { self.values.address() }, 16usize);
+        let left = warpgroup::swizzled_tile(
+            self.queries.address() + comptime![config.resident_offset(tensor) as u32] + rows,
+            16usize,
+        );
+        let right =
+            warpgroup::swizzled_tile(if of_queries { self.keys.address() } else { self.values.address() }, 16usize);
         warpgroup::fence();
         #[unroll]
         for step in 0..comptime![config.width(tensor) / 16] {
@@ -180,7 +185,8 @@ impl Consumer {
 #[cube]
 fn clear_rows(stage: u32, first_row: usize, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
     let vectors = comptime![ROW_BYTES / 16];
-    for vector in range_stepped(first_row * vectors + unit() % WARPGROUP, comptime![config.block * vectors], WARPGROUP) {
+    for vector in range_stepped(first_row * vectors + unit() % WARPGROUP, comptime![config.block * vectors], WARPGROUP)
+    {
         #[unroll]
         for part in 0..comptime![config.width(tensor).div_ceil(BOX_COLUMNS)] {
             ptx::clear_16_bytes(stage + (16 * vector + comptime![part * config.block * ROW_BYTES]) as u32);

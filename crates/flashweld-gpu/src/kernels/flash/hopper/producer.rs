@@ -6,8 +6,8 @@ use flashweld_core::operand::Role;
 use super::{
     super::{
         Flash, Pass,
-        terms::column_term,
         sizes::{Size, Tensor, size},
+        terms::column_term,
         tile::{Tile, folded_heads},
     },
     NAME, TENSOR_MAPS,
@@ -86,7 +86,13 @@ fn load_queries(pipe: &mut Pipe, memory: &Memory, tile: &Tile, #[comptime] confi
         for index in 0..comptime![1 + config.pass.has_partner() as usize] {
             let tensor = comptime![[Tensor::Queries, Tensor::Partner][index]];
             let corner = corner(0usize, tile.first_head, tile.query_start + tile.first_query, batch);
-            copy_boxes(pipe.address() + comptime![config.resident_offset(tensor) as u32], pipe.full(), corner, tensor, config);
+            copy_boxes(
+                pipe.address() + comptime![config.resident_offset(tensor) as u32],
+                pipe.full(),
+                corner,
+                tensor,
+                config,
+            );
         }
     }
     pipe.next();
@@ -120,7 +126,11 @@ fn load_block(
             let column = comptime![index % rounds * 32] + unit() % 32;
             if column < config.block {
                 let offset = 4 * (comptime![index / rounds * config.block] + column) as u32;
-                ptx::store_shared::<f32>(memory.terms + pipe.index() * comptime![term_bytes as u32] + offset, terms[index], "f32");
+                ptx::store_shared::<f32>(
+                    memory.terms + pipe.index() * comptime![term_bytes as u32] + offset,
+                    terms[index],
+                    "f32",
+                );
             }
         }
         sync_plane();
@@ -130,7 +140,8 @@ fn load_block(
     }
     sync_plane();
     if row < config.block {
-        let corner = corner(select(comptime![config.is_sliced(tensor)], tile.first_dim, 0usize), tile.kv_head, token, batch);
+        let corner =
+            corner(select(comptime![config.is_sliced(tensor)], tile.first_dim, 0usize), tile.kv_head, token, batch);
         copy_boxes(pipe.address() + (row * ROW_BYTES) as u32, pipe.full(), corner, tensor, config);
     }
     pipe.next();

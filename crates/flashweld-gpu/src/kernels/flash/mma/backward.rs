@@ -64,7 +64,14 @@ pub fn run(base: u32, tile: &Tile, #[comptime] config: Flash) {
             }
             drop_some(&mut probabilities.values, &rows.rows, key, config);
             if both {
-                mix(&mut second, &probabilities.values, own, Tensor::Values, comptime![config.width(Tensor::SecondOutput)], config);
+                mix(
+                    &mut second,
+                    &probabilities.values,
+                    own,
+                    Tensor::Values,
+                    comptime![config.width(Tensor::SecondOutput)],
+                    config,
+                );
             } else if comptime![!partnered] {
                 mix(&mut outputs, &probabilities.values, own, Tensor::Values, config.slice, config);
             }

@@ -10,12 +10,12 @@ use cubecl::prelude::*;
 use super::{
     Flash, Pass, SUBTILE_ROWS,
     dropout::drop_some,
-    integer::{restore, row_terms},
-    terms::Columns,
+    integer::{fetch_scales, restore, row_terms},
     output::store_tile,
     scores::{adjust, fetch_mask, lane_rows},
     sizes::Tensor,
     softmax::{Softmax, as_operands},
+    terms::Columns,
     tile::Tile,
 };
 use crate::kernels::{
@@ -76,7 +76,8 @@ pub fn shared_bytes(config: &Flash) -> usize {
 #[cube]
 fn stage(base: u32, tile: &Tile, first_key: usize, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
     let (staged, dims, sweep) = comptime![(Staged::of(tensor, &config), config.dims(tensor), 4 * config.warps)];
-    let first_vector = unit() % 8 + if comptime![config.is_sliced(tensor)] { tile.first_dim / 8 } else { 0usize.runtime() };
+    let first_vector =
+        unit() % 8 + if comptime![config.is_sliced(tensor)] { tile.first_dim / 8 } else { 0usize.runtime() };
     let to = base + (comptime![staged.offset] + unit() / 8 * comptime![staged.row_bytes()] + unit() % 8 * 16) as u32;
     #[unroll]
     for round in 0..comptime![staged.rows.div_ceil(sweep)] {
@@ -107,14 +108,25 @@ fn await_copies() {
 
 /// `sums[first..first + 8] += a × b`, for the 16 columns of `b`. Sums of `integers` are the bits of the floats.
 #[cube]
-fn multiply(sums: &mut Array<f32>, a: U4, b: U4, #[comptime] first: usize, #[comptime] integers: bool, #[comptime] config: Flash) {
+fn multiply(
+    sums: &mut Array<f32>,
+    a: U4,
+    b: U4,
+    #[comptime] first: usize,
+    #[comptime] integers: bool,
+    #[comptime] config: Flash,
+) {
     #[unroll]
     for half in 0..2usize {
         let at = comptime![first + 4 * half];
         let before =
             vector4::<f32>(sums[at], sums[comptime![at + 1]], sums[comptime![at + 2]], sums[comptime![at + 3]]);
         let columns = vector2::<u32>(b.extract(comptime![2 * half]), b.extract(comptime![2 * half + 1]));
-        let after = if integers { F4::reinterpret(ptx::mma_bytes(a, columns, U4::reinterpret(before))) } else { ptx::mma(a, columns, before, config.variant.dtype) };
+        let after = if integers {
+            F4::reinterpret(ptx::mma_bytes(a, columns, U4::reinterpret(before)))
+        } else {
+            ptx::mma(a, columns, before, config.variant.dtype)
+        };
         #[unroll]
         for index in 0..4usize {
             sums[comptime![at + index]] = after.extract(index);
@@ -162,7 +174,14 @@ fn dots(base: u32, own: u32, #[comptime] tensor: Tensor, #[comptime] config: Fla
 
 /// `sums += weights × block`, for `width` columns of a streamed tensor in the stage at `own`.
 #[cube]
-fn mix(sums: &mut Array<f32>, weights: &Array<f32>, own: u32, #[comptime] tensor: Tensor, #[comptime] width: usize, #[comptime] config: Flash) {
+fn mix(
+    sums: &mut Array<f32>,
+    weights: &Array<f32>,
+    own: u32,
+    #[comptime] tensor: Tensor,
+    #[comptime] width: usize,
+    #[comptime] config: Flash,
+) {
     let staged = comptime![Staged::of(tensor, &config)];
     let address = lane_address(own, 0usize, staged, true);
     let mut operands = Array::<U4>::new(comptime![config.lane_scores() / 8]);
@@ -223,9 +242,10 @@ fn forward(base: u32, tile: &Tile, #[comptime] config: Flash) {
             await_copies();
         }
 
-        restore(&mut scores, &rows, &terms, &Columns::in_memory(tile, first_key), config);
+        let columns = Columns::in_memory(tile, first_key);
+let factors = restore(&mut scores, &rows, &terms, &fetch_scales(&columns, config), &columns, config);
         adjust(&mut scores, &rows, &fetched, first_key, config);
-        softmax.step(&mut scores, config);
+        softmax.step(&mut scores, &factors, config);
         softmax.rescale(&mut outputs, config);
         drop_some(&mut scores, &rows, first_key, config);
         mix(&mut outputs, &scores, base, Tensor::Values, config.slice, config);

@@ -10,13 +10,13 @@ use cubecl::prelude::*;
 use super::{
     Flash, Pass,
     dropout::drop_some,
-    integer::{restore, row_terms},
-    terms::Columns,
+    integer::{fetch_scales, restore, row_terms},
     output::store_tile,
     place,
     scores::{adjust, fetch_mask, lane_rows},
     sizes::Tensor,
     softmax::Softmax,
+    terms::Columns,
     tile::{Tile, lane_column, lane_row},
 };
 use crate::kernels::{
@@ -83,7 +83,13 @@ fn stage_chunk(
 }
 
 #[cube]
-fn stage_values(staged: &mut [F2], tile: &Tile, first_key: usize, #[comptime] tensor: Tensor, #[comptime] config: Flash) {
+fn stage_values(
+    staged: &mut [F2],
+    tile: &Tile,
+    first_key: usize,
+    #[comptime] tensor: Tensor,
+    #[comptime] config: Flash,
+) {
     let pairs = comptime![config.slice / 2];
     for index in range_stepped(unit(), comptime![config.block * pairs], comptime![32 * config.warps]) {
         let (key, dim) = (first_key + index / pairs, tile.first_dim + index % pairs * 2);
@@ -134,7 +140,14 @@ struct Tiles {
 #[cube]
 impl Tiles {
     /// A resident tensor of `tile`, which may be `staged` already, times a block of `seen`.
-    fn dots(&mut self, tile: &Tile, seen: &Tile, first_key: usize, #[comptime] tensor: Tensor, #[comptime] staged: bool) -> Array<f32> {
+    fn dots(
+        &mut self,
+        tile: &Tile,
+        seen: &Tile,
+        first_key: usize,
+        #[comptime] tensor: Tensor,
+        #[comptime] staged: bool,
+    ) -> Array<f32> {
         let (config, chunk) = comptime![(self.config, self.chunk)];
         let stride = comptime![chunk_stride(chunk)];
         let mut sums = filled::<f32>(0.0f32, comptime![config.lane_scores()]);
@@ -158,7 +171,14 @@ impl Tiles {
     }
 
     /// `sums += weights × block`, for the tile's slice of a streamed tensor. [`Tiles::dots`] comes between two of these.
-    fn mix(&mut self, sums: &mut Array<f32>, weights: &Array<f32>, tile: &Tile, first_key: usize, #[comptime] tensor: Tensor) {
+    fn mix(
+        &mut self,
+        sums: &mut Array<f32>,
+        weights: &Array<f32>,
+        tile: &Tile,
+        first_key: usize,
+        #[comptime] tensor: Tensor,
+    ) {
         stage_values(&mut self.values, tile, first_key, tensor, comptime![self.config]);
         sync_cube();
         mix_values(sums, weights, &self.values, comptime![self.config]);
@@ -203,9 +223,10 @@ fn forward(tiles: &mut Tiles, tile: &Tile, #[comptime] passes: usize, #[comptime
         for block in tile.first_block..tile.first_block + tile.blocks {
             let first_key = block * config.block;
             let mut scores = tiles.dots(tile, tile, first_key, Tensor::Queries, stays);
-            restore(&mut scores, &rows, &terms, &Columns::in_memory(tile, first_key), config);
+            let columns = Columns::in_memory(tile, first_key);
+let factors = restore(&mut scores, &rows, &terms, &fetch_scales(&columns, config), &columns, config);
             adjust(&mut scores, &rows, &fetch_mask(&rows, first_key, config), first_key, config);
-            softmax.step(&mut scores, config);
+            softmax.step(&mut scores, &factors, config);
             if pass == comptime![passes - 1] {
                 if comptime![passes == 1] {
                     softmax.rescale(&mut outputs, config);
