@@ -94,9 +94,6 @@ impl Backend for Cpu {
             let reason = "the tiled kernel needs a GPU's matrix instructions: on the CPU use `Auto`".into();
             return Err(Error::Descriptor { op: op.name(), reason });
         }
-        if let Op::IntegerAttention(_) | Op::QuantizeTensor { .. } = op {
-            return Err(Error::Descriptor { op: op.name(), reason: "the CPU has no quantized attention yet".into() });
-        }
         Ok(Arc::new(CpuKernel {
             routine: self.planner.plan(op, self.queue.threads),
             device_name: self.info.name.clone(),

@@ -15,6 +15,7 @@ mod operands;
 mod page;
 mod paged;
 mod project;
+mod quantized;
 mod recode;
 mod sample;
 mod scan;
@@ -93,8 +94,9 @@ impl<S: Simd> Planner for S {
             }
             Op::Attention(descriptor) => attention::plan(simd, descriptor, threads),
             Op::Backward(descriptor) => attention::plan_backward(simd, descriptor, threads),
-            Op::IntegerAttention(_) | Op::QuantizeTensor { .. } => {
-                unreachable!("the device refuses it")
+            Op::IntegerAttention(ref integer) => attention::plan_integer(simd, integer, threads),
+            Op::QuantizeTensor { shape, dtype, strides, inverse } => {
+                quantized::plan(simd, shape, (dtype, strides), inverse)
             }
             Op::Merge { dtype, rows, dim } => attention::plan_merge(simd, dtype, rows, dim),
             Op::Scan { .. } => Box::new(scan::Scan { simd }),

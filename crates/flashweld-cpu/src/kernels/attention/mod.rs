@@ -7,6 +7,7 @@ mod backward;
 mod direct;
 mod dropout;
 mod format;
+mod integer;
 mod merge;
 mod pack;
 mod product;
@@ -22,7 +23,7 @@ use std::{
 };
 
 use flashweld_core::{
-    attention::{Algorithm, Attention, AttentionBackward, Dtype},
+    attention::{Algorithm, Attention, AttentionBackward, Dtype, quantized::IntegerAttention},
     operand::Operands,
 };
 use half::{bf16, f16};
@@ -30,6 +31,7 @@ use half::{bf16, f16};
 pub(super) use self::{format::Stored, scores::soft_cap};
 use self::{
     format::{Format, Multiplier, Widened},
+    integer::Integer,
     merge::Merge,
     schedule::{Blocking, FEW_ROWS, MAX_SPLITS, SUBTILE_ROWS, Tile, Tiles},
     softmax::Denominator,
@@ -60,7 +62,11 @@ macro_rules! with_format {
 }
 
 pub(super) fn plan<S: Simd>(simd: S, descriptor: Attention, threads: usize) -> Box<dyn Routine> {
-    with_format!(simd, descriptor.dtype, Planned::boxed, descriptor, threads)
+    with_format!(simd, descriptor.dtype, Planned::boxed, descriptor, None, threads)
+}
+
+pub(super) fn plan_integer<S: Simd>(simd: S, integer: &IntegerAttention, threads: usize) -> Box<dyn Routine> {
+    with_format!(simd, integer.attention.dtype, Planned::boxed, integer.attention, Some(Integer::new(integer)), threads)
 }
 
 pub(super) fn plan_backward<S: Simd>(simd: S, descriptor: AttentionBackward, threads: usize) -> Box<dyn Routine> {
@@ -75,16 +81,20 @@ pub(super) fn plan_merge<S: Simd>(simd: S, dtype: Dtype, rows: usize, dim: usize
     }
 }
 
-/// The workspace is what each row keeps, then each worker's buffers, then the table of [`Tiles`].
+/// The workspace is what each row keeps, then each worker's buffers, then the table of [`Tiles`], then what quantized
+/// keys need.
 struct Planned<F> {
     format: F,
     descriptor: Attention,
     blocking: Blocking,
+    integer: Option<Integer>,
 }
 
 impl<F: Format> Planned<F> {
-    fn boxed(format: F, descriptor: Attention, threads: usize) -> Box<dyn Routine> {
-        Box::new(Self { format, descriptor, blocking: Blocking::new(&descriptor, F::Multiplier::TERMS, threads) })
+    fn boxed(format: F, descriptor: Attention, integer: Option<Integer>, threads: usize) -> Box<dyn Routine> {
+        let mut blocking = Blocking::new(&descriptor, F::Multiplier::TERMS, threads);
+        blocking.query_terms = integer.map_or(0, |integer| integer.query_terms());
+        Box::new(Self { format, descriptor, blocking, integer })
     }
 
     /// The vectors that one split of a row keeps: its output, and then its denominator.
@@ -175,25 +185,32 @@ impl<F: Format> Routine for Planned<F> {
             Algorithm::Flash => "flash",
         };
         let tiles = if tile_rows <= FEW_ROWS {
-            "keys read in place".into()
+            format!("{} read in place", if self.integer.is_some() { "values" } else { "keys" })
         } else {
             format!("{tile_rows} rows × {block_keys} keys, subtiles: {}", tile_rows.div_ceil(SUBTILE_ROWS))
         };
-        format!("{algorithm}, {} products, {tiles}, splits of the keys: {splits}", F::Multiplier::NAME)
+        let scores = if self.integer.is_some() { "integer scores, " } else { "" };
+        format!("{algorithm}, {scores}{} products, {tiles}, splits of the keys: {splits}", F::Multiplier::NAME)
     }
 
     fn scratch_bytes(&self) -> usize {
         let [kept, worker, table] = self.workspace();
-        scratch_bytes((kept + self.blocking.workers * worker + table) * size_of::<Vector>())
+        let integer = self.integer.map_or(0, |integer| integer.workspace());
+        scratch_bytes((kept + self.blocking.workers * worker + table + integer) * size_of::<Vector>())
     }
 
     unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
-        let Self { format, ref descriptor, blocking } = *self;
+        let Self { format, ref descriptor, blocking, ref integer } = *self;
         let Blocking { tile_rows, splits, workers, .. } = blocking;
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
-        let (tensors, scratch) = (Tensors::new(descriptor, views), views.scratch::<Vector>());
         let [kept_len, worker_len, table_len] = self.workspace();
+        // SAFETY: nothing else uses this part of the workspace.
+        let codes = integer.as_ref().map(|integer| unsafe {
+            integer.prepare(format.multiplier().simd(), views, kept_len + workers * worker_len + table_len, pool)
+        });
+        let (tensors, scratch) =
+            (Tensors::new(descriptor, views).with_codes(codes.as_ref()), views.scratch::<Vector>());
         // SAFETY: nothing else uses this part of the workspace.
         let table = bytemuck::cast_slice_mut(unsafe { scratch.part_mut(kept_len + workers * worker_len, table_len) });
         let tiles = Tiles::new(&tensors, blocking, &mut table[..Tiles::<F::Element>::table_len(descriptor)]);

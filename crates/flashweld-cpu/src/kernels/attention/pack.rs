@@ -96,6 +96,11 @@ fn transposed<F: Format>(format: F, rows: &[&[F::Element]; LANES], start: usize,
     for lane in 0..LANES {
         square[lane] = format.along(&rows[lane][start..][..len]);
     }
+    transpose(simd, square)
+}
+
+#[inline(always)]
+pub(super) fn transpose<S: Simd>(simd: S, square: [S::Floats; LANES]) -> [Vector; LANES] {
     bytemuck::cast(unshuffle(simd, unshuffle(simd, unshuffle(simd, unshuffle(simd, square)))))
 }
 

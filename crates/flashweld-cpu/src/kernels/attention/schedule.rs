@@ -46,6 +46,8 @@ pub(super) struct Blocking {
     pub splits: usize,
     /// The threads that can be kept busy.
     pub workers: usize,
+    /// The vectors that a packed query keeps after its words.
+    pub query_terms: usize,
 }
 
 impl Blocking {
@@ -74,7 +76,14 @@ impl Blocking {
             .rfind(|&heads| kv_heads.is_multiple_of(heads) && fill_threads(batch * kv_heads / heads))
             .unwrap_or(1);
         let block_keys = (BLOCK_WORDS * terms).min(descriptor.most_keys().next_multiple_of(LANES * terms));
-        Self { tile_rows, tile_heads, block_keys, splits, workers: threads.min(tiles(tile_rows) * splits) }
+        Self {
+            tile_rows,
+            tile_heads,
+            block_keys,
+            splits,
+            workers: threads.min(tiles(tile_rows) * splits),
+            query_terms: 0,
+        }
     }
 
     /// The most rows of a tile, over all its KV heads.
@@ -118,10 +127,16 @@ impl Tile {
         (start..end).step_by(SUBTILE_ROWS).map(move |first| first..end.min(first + SUBTILE_ROWS))
     }
 
+    /// The KV head of one of the tile's rows.
+    #[inline(always)]
+    pub fn kv_head(&self, row: usize) -> usize {
+        self.kv_heads.start + row / self.rows.len()
+    }
+
     /// What some of the tile's rows are.
     #[inline(always)]
     pub fn rows(&self, rows: Range<usize>) -> impl Iterator<Item = Row> {
-        let (mut kv_head, mut at) = (self.kv_heads.start + rows.start / self.rows.len(), self.place(rows.start));
+        let (mut kv_head, mut at) = (self.kv_head(rows.start), self.place(rows.start));
         rows.map(move |_| {
             let row = Row { query: at / self.group, head: kv_head * self.group + at % self.group };
             (kv_head, at) = if at + 1 == self.rows.end { (kv_head + 1, self.rows.start) } else { (kv_head, at + 1) };

@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use flashweld_core::{
-    attention::{Attention, Corner, Keys, MAX_LENGTH, Queries, Strides, Window},
+    attention::{Attention, Corner, Extent, Keys, MAX_LENGTH, Queries, Strides, Window},
     operand::Role,
 };
 
 use super::{
     super::operands::{Target, Views},
     format::Stored,
+    integer::Codes,
     pack::Rows,
     softmax::{Denominator, Part, join},
 };
@@ -26,7 +27,11 @@ pub(super) struct Tensors<'a, T> {
     pub key_offsets: &'a [u32],
     pub sinks: &'a [f32],
     pub queries: &'a [T],
+    /// The queries and the keys, if they are quantized.
+    pub codes: Option<&'a Codes<'a>>,
     keys: &'a [T],
+    /// The elements of `keys` that a key takes.
+    key_len: usize,
     values: &'a [T],
     key_lengths: &'a [u32],
     page_table: &'a [u32],
@@ -40,10 +45,10 @@ pub(super) struct Sequence {
     pub index: usize,
     pub queries: usize,
     /// The batch and token indices of its first query.
-    first_query: [usize; 2],
+    pub first_query: [usize; 2],
     keys: usize,
     /// The token index of its first key.
-    first_key: usize,
+    pub first_key: usize,
     /// The first query's own key.
     diagonal: isize,
     /// The keys that a query sees before and after its own.
@@ -98,7 +103,9 @@ impl<'a, T: Stored> Tensors<'a, T> {
         Self {
             descriptor,
             queries: views.read(Role::Input),
+            codes: None,
             keys: views.read(Role::Keys),
+            key_len: descriptor.qk_dim,
             values: views.read(Role::Values),
             mask: views.read(Role::Mask),
             bias: views.read(Role::Bias),
@@ -113,6 +120,15 @@ impl<'a, T: Stored> Tensors<'a, T> {
             log_sum_exp: views.write(Role::LogSumExp),
             strides: descriptor.tensor_strides(),
         }
+    }
+
+    /// The bytes of quantized keys take the place of floats, to be located and fetched like them.
+    pub fn with_codes(mut self, codes: Option<&'a Codes<'a>>) -> Self {
+        if let Some(Codes { keys, .. }) = codes {
+            (self.keys, self.key_len) = (bytemuck::cast_slice(keys.codes), keys.layout.row_bytes() / size_of::<T>());
+            self.strides[1] = Extent { dim: self.key_len, ..keys.layout.0.extent }.token_major();
+        }
+        Self { codes, ..self }
     }
 
     pub fn sequence(&self, index: usize) -> Sequence {
@@ -155,7 +171,7 @@ impl<'a, T: Stored> Tensors<'a, T> {
 
     /// One head's keys, of those that [`Tensors::locate`] found.
     pub fn keys<'s>(&'s self, kv_head: usize, starts: &'s [usize]) -> Rows<'s, T> {
-        Rows { elements: &self.keys[kv_head * self.strides[1].head..], starts, dim: self.descriptor.qk_dim }
+        Rows { elements: &self.keys[kv_head * self.strides[1].head..], starts, dim: self.key_len }
     }
 
     /// One head's values, likewise.
@@ -203,13 +219,18 @@ impl<'a, T: Stored> Tensors<'a, T> {
         (sequence, row): (&Sequence, Row),
         parts: &[Part<'_, f32>],
     ) {
-        let sink = self.sinks.get(row.head).map_or(Denominator::ZERO, |&sink| Denominator::from_logarithm(sink));
+        let offset = match self.codes {
+            Some(codes) if parts.iter().any(|(part, _)| part.sum != 0.0) => codes.offset(simd, sequence, row),
+            _ => 0.0,
+        };
+        let sink =
+            self.sinks.get(row.head).map_or(Denominator::ZERO, |&sink| Denominator::from_logarithm(sink - offset));
         // SAFETY: a valid descriptor's rows do not overlap, and the caller has this one to itself.
         unsafe {
             let output = self.output.part_mut(sequence.start_of(row, self.strides[3]), self.descriptor.v_dim);
             let denominator = join::<S, f32, T, PARTS>(simd, parts, sink, self.kept_share(), output);
             if self.descriptor.log_sum_exp {
-                self.log_sum_exp.set(sequence.start_of(row, self.strides[4]), denominator.logarithm());
+                self.log_sum_exp.set(sequence.start_of(row, self.strides[4]), denominator.logarithm() + offset);
             }
         }
     }

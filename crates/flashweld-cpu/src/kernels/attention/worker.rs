@@ -58,7 +58,7 @@ fn buffers(descriptor: &Attention, blocking: Blocking, terms: usize) -> [[usize;
     let (query, value) = (descriptor.qk_dim.div_ceil(LANES * terms), descriptor.v_dim.div_ceil(LANES));
     // Strips are an odd number of cache lines apart, so that they fall in different sets.
     [
-        [rows, query],
+        [rows, query + blocking.query_terms],
         [block_keys / LANES, query * LANES + 1],
         [value, block_keys / terms + 1],
         [tile_rows.min(SUBTILE_ROWS), block_keys / LANES],
@@ -165,7 +165,11 @@ impl<'a, F: Format> Worker<'a, F> {
             #[inline(always)]
             || {
                 for (index, row) in tile.rows(0..tile.len()).enumerate() {
-                    pack::query(self.format, self.tensors.query(&tile.sequence, row), self.queries.run_mut(index));
+                    let target = self.queries.run_mut(index);
+                    match self.tensors.codes {
+                        Some(codes) => codes.pack_query(self.format.multiplier().simd(), &tile.sequence, row, target),
+                        None => pack::query(self.format, self.tensors.query(&tile.sequence, row), target),
+                    }
                 }
                 self.outputs.part(0..tile.len()).vectors.fill([0.0; LANES]);
                 self.sums[..tile.len()].fill([0.0; LANES]);
@@ -199,7 +203,9 @@ impl<'a, F: Format> Worker<'a, F> {
                 } else {
                     tensors.keys(tile.kv_heads.start, next_starts)
                 };
-                if packs_keys && !is_direct {
+                if let Some(codes) = tensors.codes {
+                    codes.pack_keys(self.format.multiplier().simd(), [key_rows, value_rows], &mut self.keys);
+                } else if packs_keys && !is_direct {
                     pack::keys(self.format, [key_rows, value_rows], &mut self.keys);
                 }
                 if packs_values && !is_direct {
@@ -225,7 +231,10 @@ impl<'a, F: Format> Worker<'a, F> {
         let (multiplier, descriptor) = (self.format.multiplier(), self.tensors.descriptor);
         let (queries, scale) = (self.queries.part(rows.clone()), descriptor.score_scale());
         let strips = seen.start / LANES..seen.end.div_ceil(LANES);
-        if let &Some([keys, values, _]) = unpacked {
+        if let Some(codes) = self.tensors.codes {
+            let first = (&tile.sequence, tile.kv_head(rows.start), block.start);
+            codes.score(multiplier.simd(), first, [&queries, &self.keys], strips, &mut self.scores);
+        } else if let &Some([keys, values, _]) = unpacked {
             direct::scores(self.format, &queries, [keys, values], (strips, scale), &mut self.scores);
         } else {
             let depth = 0..descriptor.qk_dim.div_ceil(Self::TERMS);

@@ -48,7 +48,8 @@ pub(super) fn plan<F: Format>(format: F, descriptor: AttentionBackward, threads:
     };
     let tile_rows = rows.div_ceil(rows.div_ceil(subtiles * SUBTILE_ROWS)).next_multiple_of(SUBTILE_ROWS).min(rows);
     let block_keys = MAX_BLOCK_KEYS.min(descriptor.forward.most_keys().next_multiple_of(LANES * F::Multiplier::TERMS));
-    let blocking = Blocking { tile_rows, tile_heads: 1, block_keys, splits: 1, workers: threads.min(tiles(tile_rows)) };
+    let workers = threads.min(tiles(tile_rows));
+    let blocking = Blocking { tile_rows, tile_heads: 1, block_keys, splits: 1, workers, query_terms: 0 };
     Box::new(Planned { format, descriptor, blocking })
 }
 
