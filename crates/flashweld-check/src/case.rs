@@ -26,6 +26,13 @@ pub enum Failure {
     NotApplicable(String),
 }
 
+impl Failure {
+    /// Rewrites the message of a wrong result, to say where it arose.
+    pub(crate) fn within(self, describe: impl FnOnce(String) -> String) -> Self {
+        if let Self::Mismatch(fault) = self { Self::Mismatch(describe(fault)) } else { self }
+    }
+}
+
 /// The largest share of its allowance that an element used, or why the case did not pass.
 pub type Outcome = Result<f64, Failure>;
 

@@ -20,5 +20,5 @@ mod rig;
 
 pub use approx::{Approx, Element, Float};
 pub use case::{Case, Failure, Outcome, Summary, run};
-pub use cases::{cases, random_attention_cases, random_cases};
+pub use cases::{cases, random_attention_cases, random_cases, random_training_cases};
 pub use rig::{Guarded, Rig};

@@ -3,7 +3,7 @@
 use std::{collections::HashSet, num::NonZeroUsize};
 
 use flashweld::{Device, InstructionSet};
-use flashweld_check::{Case, Summary, cases, random_attention_cases, random_cases, run};
+use flashweld_check::{Case, Summary, cases, random_attention_cases, random_cases, random_training_cases, run};
 
 fn passes(device: &Device, cases: &[Case]) -> Summary {
     let summary = run(device, cases, |_, _| {});
@@ -29,6 +29,7 @@ fn table_on_the_cpu() {
 fn random_shapes_on_the_cpu() {
     passes_on_every_cpu(&random_cases(1, 200));
     passes_on_every_cpu(&random_attention_cases(2, 60));
+    passes_on_every_cpu(&random_training_cases(4, 60));
 }
 
 #[cfg(feature = "wgpu")]

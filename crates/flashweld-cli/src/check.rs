@@ -15,7 +15,7 @@ pub struct Args {
     /// Run only the cases whose name contains this text. Repeat it to select more.
     #[arg(long, value_name = "TEXT")]
     filter: Vec<String>,
-    /// Add this many cases with random shapes.
+    /// Add this many cases with random shapes, and a fifth as many of the backward pass and of quantized attention.
     #[arg(long, value_name = "N", default_value_t = 0)]
     random: u16,
     /// List the cases that pass too, with the largest share of its tolerance that an element used.
@@ -26,6 +26,7 @@ pub struct Args {
 pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
     let mut cases = flashweld_check::cases();
     cases.extend(flashweld_check::random_cases(0, args.random.into()));
+    cases.extend(flashweld_check::random_training_cases(0, usize::from(args.random) / 5));
     if !args.filter.is_empty() {
         cases.retain(|case| args.filter.iter().any(|text| case.name().contains(&text.to_lowercase())));
         ensure!(!cases.is_empty(), "no case's name contains `{}`", args.filter.join("` or `"));

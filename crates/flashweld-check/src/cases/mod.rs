@@ -12,6 +12,7 @@ mod matmul;
 mod merge;
 mod pages;
 mod qkv;
+mod quantized;
 mod runtime;
 mod shapes;
 mod tokens;
@@ -19,7 +20,7 @@ mod tokens;
 use std::{panic::resume_unwind, thread};
 
 use flashweld::{Device, Heads, InputForm, MatmulKernel, MatrixShape, Projection};
-pub use shapes::{random_attention_cases, random_cases};
+pub use shapes::{random_attention_cases, random_cases, random_training_cases};
 
 use crate::{Case, Element, Failure, Rig};
 
@@ -34,6 +35,7 @@ pub fn cases() -> Vec<Case> {
         batches::every_kernel_cases,
         graphs::cases,
         backward::cases,
+        quantized::cases,
         flash::cases,
         merge::cases,
         decode::cases,

@@ -2,7 +2,7 @@
 
 use flashweld::{Activation, GateUp, InputForm, Matmul, MatmulKernel, MatrixShape, Qkv, RopePairing, WeightType};
 
-use super::{NORMED, decode, flash, gate_up, matmul, qkv};
+use super::{NORMED, backward, decode, flash, gate_up, matmul, qkv, quantized};
 use crate::{Case, data::Random};
 
 /// `count` cases of the projections and of attention, whose shapes and options follow from `seed`.
@@ -16,6 +16,13 @@ pub fn random_cases(seed: u64, count: usize) -> Vec<Case> {
 pub fn random_attention_cases(seed: u64, count: usize) -> Vec<Case> {
     let random = &mut Random::new(seed);
     (0..count).map(|_| flash::random_case(random)).collect()
+}
+
+/// `count` cases of the backward pass, of quantized attention and of quantizing, whose variants follow from `seed`.
+pub fn random_training_cases(seed: u64, count: usize) -> Vec<Case> {
+    let random = &mut Random::new(seed);
+    let families = [backward::random_case, quantized::random_case, quantized::random_conversion];
+    families.iter().cycle().take(count).map(|case| case(random)).collect()
 }
 
 /// What all projections choose.

@@ -28,8 +28,10 @@ pub struct HostAttention<T> {
     pub(crate) sinks: Vec<f32>,
     /// Dropout's seed.
     pub seed: [u32; 2],
-    /// What quantized queries, keys and values stand for, laid out as `inputs` are. The reference reads these instead.
-    pub decoded: [Option<Vec<f32>>; 3],
+    /// What quantized queries, keys and values stand for, contiguous and token-major. The reference reads these instead.
+    pub(crate) decoded: [Option<Vec<f32>>; 3],
+    /// The error that each product of a quantized query and key may have, beyond that of a sum.
+    pub(crate) product_error: f64,
     /// Of packed queries, and of packed keys.
     offsets: [Vec<u32>; 2],
     key_lengths: Vec<u32>,
@@ -50,7 +52,20 @@ impl<T: Float> HostAttention<T> {
     /// A call that has only these operands so far.
     pub fn new(descriptor: Attention, inputs: [Vec<T>; 3]) -> Self {
         let (mask, bias, slopes, sinks, seed, decoded, offsets, key_lengths, page_table) = Default::default();
-        Self { descriptor, inputs, mask, bias, slopes, sinks, seed, decoded, offsets, key_lengths, page_table }
+        Self {
+            descriptor,
+            inputs,
+            mask,
+            bias,
+            slopes,
+            sinks,
+            seed,
+            decoded,
+            product_error: 0.0,
+            offsets,
+            key_lengths,
+            page_table,
+        }
     }
 
     /// Random operands.
@@ -200,11 +215,15 @@ impl<T: Float> HostAttention<T> {
     }
 
     /// Appends what one head of a sequence's token stands for.
-    pub(crate) fn gather(&self, tensor: usize, [sequence, token, head]: [usize; 3], gathered: &mut Vec<f32>) {
-        let row = self.row(tensor, sequence, token, head);
+    pub(crate) fn gather(&self, tensor: usize, at: [usize; 3], gathered: &mut Vec<f32>) {
         match &self.decoded[tensor] {
-            Some(decoded) => gathered.extend(&decoded[row]),
-            None => gathered.extend(self.inputs[tensor][row].iter().map(|&element| element.into() as f32)),
+            Some(decoded) => {
+                gathered.extend(&decoded[self.row_by(self.descriptor.extents()[tensor].token_major(), tensor, at)])
+            }
+            None => {
+                let row = self.row(tensor, at[0], at[1], at[2]);
+                gathered.extend(self.inputs[tensor][row].iter().map(|&element| element.into() as f32));
+            }
         }
     }
 

@@ -7,6 +7,7 @@ mod decoder;
 mod matrix;
 mod pools;
 mod qkv;
+mod quantized;
 mod random;
 mod scenario;
 
@@ -18,5 +19,6 @@ pub use matrix::HostMatrix;
 pub use pools::{DevicePools, HostPools, Job, Recoder, Row, Rows, plain_rows, reversed, slot};
 pub(crate) use pools::{UNUSED, widen};
 pub use qkv::{Placement, QkvOperands, exact_frequencies};
+pub(crate) use quantized::HostQuantized;
 pub use random::Random;
 pub(crate) use scenario::{Content, Layout, Scenario};

@@ -150,7 +150,8 @@ impl<'a, T: Float> KvHead<'a, T> {
         if (if (key as i64) < *own { window.before } else { window.after }).is_some_and(|most| distance > most) {
             return None;
         }
-        let mut value = dot(&query.elements, self.key(key)) * Approx::exact(call.descriptor.score_scale());
+        let product = dot(&query.elements, self.key(key)).widened(call.product_error);
+        let mut value = product * Approx::exact(call.descriptor.score_scale());
         let mut slope = Approx::exact(1);
         if let Some(cap) = soft_cap.map(f64::from) {
             let tanh = (value.value / cap).tanh();

@@ -2,8 +2,8 @@
 
 mod dropout;
 mod known;
-mod variants;
-pub(super) mod verify;
+pub(super) mod variants;
+mod verify;
 
 use flashweld::{Attention, AttentionBackward, Device, GradientStrides, Plan, Workspace};
 use variants::{CAUSAL, DROPOUT, PACKED, PADDED, PLAIN, PLAIN_CAUSAL, PLAIN_F16, WIDE};
@@ -28,13 +28,13 @@ const MOST_PRODUCTS: usize = 10_000_000;
 
 /// A forward call with its backward pass.
 #[derive(Clone)]
-struct Call {
-    scenario: Scenario,
-    backward: AttentionBackward,
+pub(super) struct Call {
+    pub scenario: Scenario,
+    pub backward: AttentionBackward,
 }
 
-struct Planned {
-    scenario: Scenario,
+pub(super) struct Planned {
+    pub scenario: Scenario,
     forward: Plan<Attention>,
     backward: Plan<AttentionBackward>,
 }
@@ -55,6 +55,23 @@ pub(super) fn cases() -> Vec<Case> {
         .chain([linear_workspace(PLAIN_CAUSAL), dropout::case()])
         .chain(known::cases())
         .collect()
+}
+
+/// Any variant that has a backward pass, with any lengths and layouts.
+pub(super) fn random_case(random: &mut Random) -> Case {
+    use Feature::*;
+    let mut features = Vec::new();
+    let Variant(dtype, dims, switches, _) = flash::variants::draw(&mut features, random);
+    features.retain(|feature| !matches!(feature, Naive | Tiled | Paged(_)));
+    for (extra, needs) in [(Dropout, None), (BiasGradient, Some(Bias)), (SinkGradient, Some(Sinks))] {
+        if needs.is_none_or(|needed| features.contains(&needed)) && random.pick(&[false, true]) {
+            features.push(extra);
+        }
+    }
+    let variant = Variant(dtype, dims, switches, &features);
+    let lengths = [[70, 70], [300, 300]].map(|limits| limits.map(|limit| random.within(1..limit)));
+    let scenarios = draw_scenarios(variant, &lengths, MOST_PRODUCTS, random);
+    drawn(format!("backward: random {}", variant.label()), variant, scenarios, random)
 }
 
 /// Tiles of unequal work, some with none, and more of them than a GPU runs at once.
@@ -121,12 +138,12 @@ fn draw_strides(scenario: &Scenario, variant: Variant, random: &mut Random) -> G
 }
 
 impl Call {
-    fn new(mut scenario: Scenario) -> Self {
+    pub fn new(mut scenario: Scenario) -> Self {
         scenario.descriptor.log_sum_exp = true;
         Self { backward: AttentionBackward::new(scenario.descriptor), scenario }
     }
 
-    fn plan(&self, device: &Device) -> flashweld::Result<Planned> {
+    pub fn plan(&self, device: &Device) -> flashweld::Result<Planned> {
         let forward = Plan::attention(device, self.scenario.descriptor)?;
         let backward = Plan::attention_backward(device, self.backward)?;
         Ok(Planned { scenario: self.scenario.clone(), forward, backward })
@@ -141,8 +158,7 @@ fn case(
 ) -> Case {
     let plan = move |device: &Device| calls.iter().map(|call| call.plan(device)).collect::<flashweld::Result<Vec<_>>>();
     Case::new(name, plan, move |rig, calls| {
-        let bytes = |call: &Planned| call.forward.workspace_bytes().max(call.backward.workspace_bytes());
-        let mut workspace = rig.workspace(calls.iter().map(bytes).fold(0, usize::max))?;
+        let mut workspace = rig.workspace(calls.iter().map(Planned::workspace_bytes).fold(0, usize::max))?;
         for (index, call) in calls.iter().enumerate() {
             check(rig, call, &mut workspace).map_err(|failure| {
                 let strides = call.backward.descriptor().gradient_strides().map(|of| [of.batch, of.token, of.head]);
@@ -160,8 +176,12 @@ fn check_random<T: Float>(rig: &mut Rig, planned: &Planned, workspace: &mut Work
 }
 
 impl Planned {
+    pub fn workspace_bytes(&self) -> usize {
+        self.forward.workspace_bytes().max(self.backward.workspace_bytes())
+    }
+
     /// Runs and checks the forward pass, and makes the gradient of its output.
-    fn forward<'a, T: Float>(
+    pub fn forward<'a, T: Float>(
         &'a self,
         rig: &mut Rig,
         call: &'a HostAttention<T>,

@@ -1,15 +1,14 @@
 //! Runs one backward pass, and compares it with the reference.
 
-use std::{collections::BTreeSet, ops::Range};
+use std::ops::Range;
 
 use flashweld::{Attention, AttentionBackward, BackwardViews, Keys, Plan, Workspace};
 use rayon::prelude::*;
 
 use crate::{
     Approx, Failure, Float, Guarded, Rig,
-    approx::compare,
     cases::{
-        flash::verify::{GAP, Results, blank, sampling_stride},
+        flash::verify::{GAP, Results, blank, locate, sampling_stride},
         same_bits,
     },
     data::{DeviceAttention, HostAttention, Random, Scenario},
@@ -117,25 +116,6 @@ impl<T: Float> Layout<'_, T> {
         let rows = (0..queries * group).into_par_iter().map(of_query).chain((0..keys).into_par_iter().map(of_key));
         rows.flatten_iter().map(|(tensor, at, row)| (tensor, self.row(tensor, at).start, row)).collect()
     }
-
-    /// Says which rows of a wrong gradient are wrong.
-    fn locate(&self, tensor: usize, actual: &[T], expected: &[Approx]) -> String {
-        let fault = |at| Some((at, compare(&actual[self.row(tensor, at)], &expected[self.row(tensor, at)]).err()?));
-        let wrong: Vec<_> = self.rows(tensor).filter_map(fault).collect();
-        let Some(([sequence, token, head], first)) = wrong.first() else { return "in no single row".into() };
-        let [sequences, tokens, heads] = [0, 1, 2].map(|axis| {
-            let all: Vec<usize> = wrong.iter().map(|(at, _)| at[axis]).collect::<BTreeSet<_>>().into_iter().collect();
-            match all[..] {
-                [first, _, _, _, _, _, .., last] => format!("{first}..={last} ({} of them)", all.len()),
-                _ => format!("{all:?}"),
-            }
-        });
-        format!(
-            "in {} rows: sequences {sequences}, tokens {tokens}, heads {heads}; \
-             first in sequence {sequence}, token {token}, head {head}, where {first}",
-            wrong.len()
-        )
-    }
 }
 
 type Piece = (usize, usize, Vec<Approx>);
@@ -206,12 +186,22 @@ impl<'a, T: Float> Pass<'a, T> {
         plan: &Plan<AttentionBackward>,
         workspace: &mut Workspace,
     ) -> Result<Vec<Vec<T>>, Failure> {
-        let mut first = self.blank(rig)?;
-        self.run(rig, plan, &rig.upload(&self.upstream)?, &mut first, workspace)?;
+        self.verify_with(rig, |views| plan.run(&rig.stream, views, workspace))
+    }
+
+    /// The same with another way to run it.
+    pub fn verify_with(
+        &self,
+        rig: &Rig,
+        mut run: impl FnMut(BackwardViews<'_, T>) -> flashweld::Result<()>,
+    ) -> Result<Vec<Vec<T>>, Failure> {
+        let (upstream, mut first) = (rig.upload(&self.upstream)?, self.blank(rig)?);
+        run(self.views(&upstream, &mut first))?;
         let (tensors, sinks) = first.download(rig)?;
         let fault = |(tensor, actual): (usize, &Vec<T>)| {
             let fault = rig.expect_values(NAMES[tensor], actual, &self.expected[tensor]).err()?;
-            Some(format!("{fault}, {}", self.layout.locate(tensor, actual, &self.expected[tensor])))
+            let rows = self.layout.rows(tensor).map(|at| (at, self.row(tensor, at)));
+            Some(format!("{fault}, {}", locate(rows, actual, &self.expected[tensor])))
         };
         let mut faults: Vec<String> = tensors.iter().enumerate().filter_map(fault).collect();
         faults.extend(rig.expect_values("dSinks", &sinks, &self.expected_sinks).err().map(|fault| fault.to_string()));
@@ -220,7 +210,7 @@ impl<'a, T: Float> Pass<'a, T> {
         }
 
         let (mut upstream, mut again) = (rig.output(self.upstream.len())?, self.blank(rig)?);
-        let graph = rig.stream.capture(|| self.run(rig, plan, &upstream, &mut again, workspace))?;
+        let graph = rig.stream.capture(|| run(self.views(&upstream, &mut again)))?;
         rig.stream.write(upstream.view_mut(), &self.upstream)?;
         for replay in 0..REPLAYS {
             rig.stream.replay(&graph)?;
@@ -244,15 +234,8 @@ impl<'a, T: Float> Pass<'a, T> {
         })
     }
 
-    fn run(
-        &self,
-        rig: &Rig,
-        plan: &Plan<AttentionBackward>,
-        upstream: &Guarded<T>,
-        gradients: &mut Gradients<T>,
-        workspace: &mut Workspace,
-    ) -> flashweld::Result<()> {
-        let views = BackwardViews {
+    fn views<'b>(&'b self, upstream: &'b Guarded<T>, gradients: &'b mut Gradients<T>) -> BackwardViews<'b, T> {
+        BackwardViews {
             inputs: self.operands.input_views(),
             extras: self.operands.extras(),
             output: self.output.view(),
@@ -261,8 +244,7 @@ impl<'a, T: Float> Pass<'a, T> {
             gradients: gradients.inputs.each_mut().map(Guarded::view_mut),
             bias_gradient: gradients.bias.as_mut().map(Guarded::view_mut),
             sink_gradient: gradients.sinks.as_mut().map(Guarded::view_mut),
-        };
-        plan.run(&rig.stream, views, workspace)
+        }
     }
 }
 

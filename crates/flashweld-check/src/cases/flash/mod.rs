@@ -143,10 +143,7 @@ fn case(name: String, scenarios: Vec<Scenario>, replays: usize) -> Case {
 
 /// Adds to a wrong result which call of its case it came from.
 pub(super) fn in_call(failure: Failure, index: usize, scenario: &Scenario, kernels: &str) -> Failure {
-    match failure {
-        Failure::Mismatch(fault) => Failure::Mismatch(format!("call {index}: {fault}; {scenario}; {kernels}")),
-        other => other,
-    }
+    failure.within(|fault| format!("call {index}: {fault}; {scenario}; {kernels}"))
 }
 
 fn check<T: Float>(

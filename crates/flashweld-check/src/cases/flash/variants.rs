@@ -44,9 +44,9 @@ pub(in crate::cases) enum Feature {
 #[derive(Debug, Clone, Copy)]
 pub(in crate::cases) struct Variant<'a>(pub Dtype, pub [usize; 2], pub [Switch; 2], pub &'a [Feature]);
 
-pub(super) const PLAIN: Variant = Variant(BF16, [128, 128], [Auto, Auto], &[]);
+pub(in crate::cases) const PLAIN: Variant = Variant(BF16, [128, 128], [Auto, Auto], &[]);
 pub(super) const PLAIN_CAUSAL: Variant = Variant(BF16, [128, 128], [On, On], &[Causal]);
-pub(super) const PLAIN_F16: Variant = Variant(F16, [64, 64], [On, On], &[]);
+pub(in crate::cases) const PLAIN_F16: Variant = Variant(F16, [64, 64], [On, On], &[]);
 pub(in crate::cases) const CAUSAL: Variant = Variant(F16, [64, 64], [Auto, Auto], &[Causal, LogSumExp]);
 pub(super) const NARROW: Variant = Variant(BF16, [8, 8], [Off, Off], &[]);
 pub(super) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);

@@ -1,10 +1,13 @@
 //! Runs one attention call, and compares it with the reference.
 
+use std::{collections::BTreeSet, ops::Range};
+
 use flashweld::{Attention, Plan, Workspace};
 use rayon::prelude::*;
 
 use crate::{
     Approx, Failure, Float, Guarded, Rig,
+    approx::compare,
     data::{DeviceAttention, HostAttention, Scenario},
     reference::KvHead,
 };
@@ -70,6 +73,29 @@ pub(in crate::cases) fn blank<E: Float>(rig: &Rig, expected: &[Approx]) -> Resul
     rig.upload(&expected.iter().map(blank).collect::<Vec<_>>())
 }
 
+/// Says which rows of a wrong result are wrong. Each comes with its sequence, token and head.
+pub(in crate::cases) fn locate<T: Float>(
+    rows: impl Iterator<Item = ([usize; 3], Range<usize>)>,
+    actual: &[T],
+    expected: &[Approx],
+) -> String {
+    let wrong: Vec<_> =
+        rows.filter_map(|(at, row)| Some((at, compare(&actual[row.clone()], &expected[row]).err()?))).collect();
+    let Some(([sequence, token, head], first)) = wrong.first() else { return "in no single row".into() };
+    let [sequences, tokens, heads] = [0, 1, 2].map(|axis| {
+        let all: Vec<usize> = wrong.iter().map(|(at, _)| at[axis]).collect::<BTreeSet<_>>().into_iter().collect();
+        match all[..] {
+            [first, _, _, _, _, _, .., last] => format!("{first}..={last} ({} of them)", all.len()),
+            _ => format!("{all:?}"),
+        }
+    });
+    format!(
+        "in {} rows: sequences {sequences}, tokens {tokens}, heads {heads}; \
+         first in sequence {sequence}, token {token}, head {head}, where {first}",
+        wrong.len()
+    )
+}
+
 /// What a call writes.
 pub(in crate::cases) struct Results<T> {
     pub output: Guarded<T>,
@@ -99,7 +125,17 @@ impl<T: Float> Results<T> {
         self.log_sum_exp.iter().try_for_each(|statistics| rig.expect("log-sum-exp", statistics, log_sum_exp))
     }
 
-    fn bytes(&self, rig: &Rig) -> Result<Vec<u8>, Failure> {
+    /// The same, naming the wrong rows of a call whose offsets are sound.
+    pub fn expect_by_row(&self, rig: &Rig, call: &HostAttention<T>, expected: &Expected) -> Result<(), Failure> {
+        let Err(failure) = self.expect(rig, expected) else { return Ok(()) };
+        let (output, Attention { batch, heads, .. }) = (rig.download("output", &self.output)?, call.descriptor);
+        let rows =
+            (0..batch).flat_map(|at| (0..call.lengths(at)[0] * heads).map(move |row| [at, row / heads, row % heads]));
+        let place = locate(rows.map(|at| (at, call.row(3, at[0], at[1], at[2]))), &output, &expected.0[0]);
+        Err(failure.within(|fault| format!("{fault}; the output is wrong {place}")))
+    }
+
+    pub fn bytes(&self, rig: &Rig) -> Result<Vec<u8>, Failure> {
         let mut bytes: Vec<u8> = bytemuck::pod_collect_to_vec(&rig.download("output", &self.output)?);
         if let Some(statistics) = &self.log_sum_exp {
             bytes.extend_from_slice(bytemuck::cast_slice(&rig.download("log-sum-exp", statistics)?));
