@@ -24,6 +24,7 @@ BACKENDS = {
     "cuDNN": SDPBackend.CUDNN_ATTENTION,
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "math": SDPBackend.MATH,
 }
 CPU_THREADS = 2
 # These follow `time_briefly` in crates/flashweld-cli/src/bench/meter.rs.
@@ -63,7 +64,7 @@ def median_seconds(call: Callable[[], object], on_gpu: bool) -> float:
     calls = math.ceil(GRAPH_SECONDS / min(timed(call) for _ in range(3)))
     if on_gpu:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
             for _ in range(calls):
                 call()
     replay = graph.replay if on_gpu else lambda: [call() for _ in range(calls)]
@@ -78,7 +79,9 @@ class Peer:
         self.line, self.on_gpu = line, line["device"].startswith("cuda")
         place = {"device": "cuda" if self.on_gpu else "cpu", "dtype": DTYPES[line["dtype"]]}
         length = line["length"]
-        self.inputs = [torch.randn(line["batch"], line["heads"], length, line["head_dim"], **place) for _ in range(3)]
+        shape = line["batch"], line["heads"], length, line["head_dim"]
+        self.inputs = [torch.randn(shape, requires_grad=line["backward"], **place) for _ in range(3)]
+        self.upstream = torch.randn(shape, **place)
         self.mask = None
         if line["mask"] == "bias":
             self.mask = torch.randn(1, 1, length, length, **place)
@@ -88,28 +91,39 @@ class Peer:
     def attend(self) -> Any:
         return torch.nn.functional.scaled_dot_product_attention(*self.inputs, self.mask, is_causal=self.line["causal"])
 
-    def attempt(self, backend: str, measure: Callable[[], float]) -> float:
-        """NaN, with the reason on stderr, if the back end does not take the call."""
+    def timed_call(self) -> Callable[[], Any]:
+        """The forward pass, or the backward pass of one that has run."""
+        if not self.line["backward"]:
+            return self.attend
+        output = self.attend()
+        return lambda: torch.autograd.grad(output, self.inputs, self.upstream, retain_graph=True)
+
+    def attempt(self, backend: str, measure: Callable[[], list[float]]) -> list[float]:
+        """NaN for each result, with the reason on stderr, if the back end does not take the call."""
         try:
             with sdpa_kernel(BACKENDS[backend]), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
                 return measure()
         except RuntimeError as error:
             print(f"note: {backend} on {label(self.line)}: {repr(error)[:120]}", file=sys.stderr)
-            return math.nan
+            return [math.nan] * len(self.line["errors"])
 
     def rate(self, backend: str) -> float:
         teraflop: float = self.line["tflop_per_s"] * self.line["us"] / 1e6
-        return teraflop / self.attempt(backend, lambda: median_seconds(self.attend, self.on_gpu))
+        return teraflop / self.attempt(backend, lambda: [median_seconds(self.timed_call(), self.on_gpu)])[0]
 
-    def error(self) -> float:
-        """The root mean square of the error against f64, relative to that of the result."""
-        queries, keys, values = (tensor.double() for tensor in self.inputs)
+    def errors(self) -> list[float]:
+        """The root mean square of each result's error against f64, relative to that of the result."""
+        inputs = queries, keys, values = [tensor.detach().double().requires_grad_() for tensor in self.inputs]
         scores = queries @ keys.mT / math.sqrt(queries.shape[-1])
         if self.line["causal"]:
-            scores += torch.full_like(scores, -math.inf).triu(1)
-        exact = scores.softmax(-1) @ values
-        return float((self.attend().double() - exact).norm() / exact.norm())
+            scores = scores + torch.full_like(scores, -math.inf).triu(1)
+        output = scores.softmax(-1) @ values
+        if self.line["backward"]:
+            pairs = zip(self.timed_call()(), torch.autograd.grad(output, inputs, self.upstream.double()), strict=True)
+        else:
+            pairs = zip([self.attend()], [output.detach()], strict=True)
+        return [float((found.double() - exact).norm() / exact.norm()) for found, exact in pairs]
 
 
 def label(line: Line) -> str:
@@ -161,8 +175,23 @@ def show_error(lines: list[Line]) -> None:
     row("relative error against f64", ["flashweld", "flash", "/ flash"])
     for line in lines:
         peer = Peer(line)
-        error = peer.attempt("flash", peer.error)
-        row(label(line), [line["error"], error, line["error"] / error])
+        names = ["dQ", "dK", "dV"] if line["backward"] else [""]
+        for name, own, error in zip(names, line["errors"], peer.attempt("flash", peer.errors), strict=True):
+            row(f"{label(line)} {name}", [own, error, own / error])
+
+
+def show_switches(lines: list[Line]) -> None:
+    row("subtiling, pipelining", ["TFLOP/s", "/ both off"])
+    for line in lines:
+        name = f"{label(line)}: {line['subtiling']}, {line['pipelining']}"
+        row(name, [line["tflop_per_s"], line["gain_of_switches"] or 1.0])
+
+
+def show_quantized(lines: list[Line]) -> None:
+    row("quantizing included", ["TFLOP/s", "/ floats", "1 - cosine"])
+    for line in lines:
+        name = f"{label(line)} {line['strategy'] or ''}"
+        row(name, [line["tflop_per_s"], line.get("gain_over_floats", 1.0), f"{1 - line['cosine']:.2e}"])
 
 
 def show_long(lines: list[Line]) -> None:
@@ -191,6 +220,8 @@ EVERY_ROW: Options = {
     "checked-rows": 4096,
 }
 ON_CPU: Options = {"device": "cpu", "threads": CPU_THREADS, "length": 2048, "batch": 1, "heads": 8}
+CPU_RUNS = [ON_CPU | {"dtype": dtype} for dtype in ("f32", "bf16")]
+BACKWARD: Options = {"backward": True}
 SECTIONS = {
     "grid": Section([{"grid": True}], show_grid),
     "wide": Section([AT_4096 | {"head-dim": 512}], lambda lines: compare(lines, ["efficient"])),
@@ -207,8 +238,27 @@ SECTIONS = {
     ),
     "error": Section([EVERY_ROW | {"dtype": dtype} for dtype in ("f16", "bf16")], show_error),
     "long": Section([{"length": "32768,131072", "causal": "yes", "batch": 1, "heads": 4}], show_long),
-    "cpu": Section([ON_CPU | {"dtype": dtype} for dtype in ("f32", "bf16")], lambda lines: compare(lines, ["flash"])),
+    "backward": Section([BACKWARD | {"grid": True}], show_grid),
+    "backward-wide": Section(
+        [BACKWARD | AT_4096 | {"head-dim": 512}], lambda lines: compare(lines, ["efficient", "math"])
+    ),
+    "backward-switches": Section(
+        [BACKWARD | AT_4096 | {"head-dim": "64,128,256", "subtiling": "off,on", "pipelining": "off,on"}], show_switches
+    ),
+    "backward-error": Section(
+        [BACKWARD | EVERY_ROW | {"dtype": dtype, "exact-forward": True} for dtype in ("f16", "bf16")], show_error
+    ),
+    "quantized": Section(
+        [
+            {"quantized": True, "length": 16384, "checked-rows": 64},
+            {"quantized": "int8,int4", "head-dim": "64,128,256", "length": "4096,16384", "causal": "no,yes"},
+        ],
+        show_quantized,
+    ),
+    "cpu": Section(CPU_RUNS, lambda lines: compare(lines, ["flash"])),
+    "cpu-backward": Section([BACKWARD | run for run in CPU_RUNS], lambda lines: compare(lines, ["flash"])),
 }
+GPU_SECTIONS = [name for name in SECTIONS if not name.startswith("cpu")]
 
 
 def fill_kernel_cache(program: Path, runs: list[Options]) -> None:
@@ -222,17 +272,20 @@ def fill_kernel_cache(program: Path, runs: list[Options]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all but cpu")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all on the GPU")
     parser.add_argument("--level", help="the hardware level that flashweld is held to, such as mma")
     parser.add_argument("--flashweld", type=Path, default=ROOT / "target/release/flashweld")
     args = parser.parse_args()
-    names = args.sections or [name for name in SECTIONS if name != "cpu"]
+    names = args.sections or GPU_SECTIONS
     if unknown := [name for name in names if name not in SECTIONS]:
         parser.error(f"there is no section {unknown[0]}")
     if not args.flashweld.is_file():
         parser.error(f"there is no {args.flashweld}; run `cargo build --release`")
-    if set(names) != {"cpu"} and not torch.cuda.is_available():
-        parser.error("PyTorch finds no GPU, and only the cpu section runs without one")
+    if set(names) & set(GPU_SECTIONS):
+        if not torch.cuda.is_available():
+            parser.error("PyTorch finds no GPU, and only the cpu sections run without one")
+        # A backward pass runs on its forward pass's stream, and a graph cannot capture the default one.
+        torch.cuda.set_stream(torch.cuda.Stream())
     if args.level:
         os.environ["FLASHWELD_CUDA_LEVEL"] = args.level
     torch.manual_seed(0)

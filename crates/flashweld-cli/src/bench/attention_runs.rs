@@ -32,7 +32,7 @@ pub type Refusable<T> = Result<T, String>;
 pub enum Planned {
     Forward(Plan<Attention>),
     /// The forward pass is not timed.
-    Backward(Plan<Attention>, Plan<AttentionBackward>),
+    Backward(Plan<Attention>, Box<Plan<AttentionBackward>>),
     Quantized(Box<QuantizedAttentionPlan>),
 }
 
@@ -79,7 +79,7 @@ impl Planned {
                     || Plan::attention(device, shape),
                     || Plan::attention_backward(device, AttentionBackward::new(call)),
                 );
-                Self::Backward(forward?, backward?)
+                Self::Backward(forward?, Box::new(backward?))
             }
             Mode::Quantized(_, strategies) => {
                 Self::Quantized(Box::new(QuantizedAttention { attention: call, strategies }.plan(device)?))
