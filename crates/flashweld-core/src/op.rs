@@ -141,7 +141,8 @@ pub enum Rounding {
     /// Quantized matrices multiply the Q8_1 form of the activations, and float matrices the floats.
     Q8_1,
     /// Each token is scaled by a power of two, which puts its largest activation in [2¹⁴, 2¹⁵), and is rounded to f16.
-    /// A group's scale and minimum are rounded to f16, and so is each weight that is made of them.
+    /// A group's scale and minimum are rounded to f16, and so is each weight that is made of them. So they must
+    /// be within ±65,504.
     F16,
     /// The same scaling, with activations rounded to bf16. All the matrices are BF16, and stay exact.
     BF16,

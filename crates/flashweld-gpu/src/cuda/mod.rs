@@ -31,10 +31,12 @@ use crate::{
     schedule::{Schedule, matmul_kernels},
 };
 
-/// Forces a lower level of hardware than the GPU has: `mma` or `portable`.
+/// Forces a lower level of hardware than the GPU has: `bulk`, `mma` or `portable`.
 const LEVEL_VARIABLE: &str = "FLASHWELD_CUDA_LEVEL";
 /// The oldest compute capability with the atomics and barriers that the kernels use.
 const MIN_CAPABILITY: u32 = 70;
+/// One that has bulk copies and dependent launch, no `wgmma`, and little shared memory, as consumer Blackwell does.
+const BULK_CAPABILITY: u32 = 110;
 /// Kernels use 16-byte loads.
 const ALIGNMENT: usize = 16;
 
@@ -91,11 +93,16 @@ impl Cuda {
             target.cuda = target.cuda.min(Some(100));
         }
         if let Some(level) = variable(LEVEL_VARIABLE) {
-            let capability = context.capability.min(match level.to_str() {
-                Some("mma") => 80,
+            let capability = match level.to_str() {
+                Some("bulk") if context.capability >= 90 => BULK_CAPABILITY,
+                Some("bulk" | "mma") => context.capability.min(80),
                 Some("portable") => MIN_CAPABILITY,
-                _ => return Err(unusable(format!("{LEVEL_VARIABLE} is {level:?}, but must be `mma` or `portable`"))),
-            });
+                _ => {
+                    return Err(unusable(format!(
+                        "{LEVEL_VARIABLE} is {level:?}, but must be `bulk`, `mma` or `portable`"
+                    )));
+                }
+            };
             target = target_of(capability, context.processors, least_shared_bytes(capability));
             name += &format!(", run as sm_{capability}");
         }

@@ -1,7 +1,7 @@
 //! Chooses the shape of the streaming projection kernel.
 
 use flashweld_core::{
-    layout::GROUP_CODES,
+    layout::{GROUP_CODES, Layout},
     op::{InputForm, MatmulKernel, Projection, Rounding},
     operand::Role,
 };
@@ -123,5 +123,7 @@ fn describe(config: &Project) -> String {
         _ => "in shared memory",
     };
     let Project { cubes, teams, tokens, .. } = config;
-    format!("{cubes} cubes of {teams} teams {weights}; {tokens} tokens a pass, {activations}")
+    let exact = config.shapes().any(|shape| shape.layout() == Layout::F32);
+    let why = if exact { "; F32 weights stay exact, so they never get matrix instructions" } else { "" };
+    format!("{cubes} cubes of {teams} teams {weights}; {tokens} tokens a pass, {activations}{why}")
 }

@@ -5,7 +5,7 @@ use flashweld_core::{
     attention::Dtype,
     layout::{Layout, TILE_ROWS},
     op::{InputForm, Projection, Rounding, Tiling},
-    operand::Role,
+    operand::{COUNTER_BYTES, Role},
     require,
 };
 
@@ -69,7 +69,8 @@ pub(super) fn forced(projection: &Projection, tiling: Tiling, target: Target) ->
 fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: usize, target: Target) -> Option<Tiled> {
     let exact = projection.matrices.iter().any(|matrix| matrix.layout() == Layout::F32);
     let most_sums = if target.has_wgmma() && warps <= 8 { 128 } else { 64 };
-    if exact || !target.has_mma() || slabs * tokens / 2 > most_sums {
+    let counters = target.processors * warps * size_of::<u32>();
+    if exact || counters > COUNTER_BYTES || !target.has_mma() || slabs * tokens / 2 > most_sums {
         return None;
     }
     let operand = Operand::of(&projection.matrices);

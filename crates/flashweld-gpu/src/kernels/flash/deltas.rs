@@ -70,8 +70,8 @@ fn deltas(#[comptime] config: Deltas) {
                 let right = read::<U4>(comptime![Tensor::Partner.role()], gradient / 8 + vector);
                 #[unroll]
                 for word in 0..4usize {
-                    let products =
-                        unpack_pair(left.extract(word), config.variant.dtype) * unpack_pair(right.extract(word), config.variant.dtype);
+                    let products = unpack_pair(left.extract(word), config.variant.dtype)
+                        * unpack_pair(right.extract(word), config.variant.dtype);
                     sum += products.extract(0usize) + products.extract(1usize);
                 }
             }
@@ -87,7 +87,8 @@ fn deltas(#[comptime] config: Deltas) {
         let logarithm = read::<f32>(Role::LogSumExp, row_start(Tensor::LogSumExp, batch, query, head));
         let sees_nothing = u32::reinterpret(logarithm) == u32::reinterpret(minus_infinity(config.target));
         let mut terms = operand::<f32>(Role::RowTerms);
-        terms[term_at(LOG_SUM.runtime(), head, token)] = select(sees_nothing, -logarithm, logarithm * comptime![config.variant.log_unit()]);
+        terms[term_at(LOG_SUM.runtime(), head, token)] =
+            select(sees_nothing, -logarithm, logarithm * comptime![config.variant.log_unit()]);
         terms[term_at(DELTA.runtime(), head, token)] = delta;
     }
 }
@@ -126,7 +127,9 @@ fn sink_gradients(#[comptime] variant: Variant, #[comptime] target: Target) {
     let sink = read::<f32>(Role::Sinks, head) * comptime![variant.log_unit()];
     let mut sum = 0.0f32;
     for token in range_stepped(first + unit(), end, comptime![target.row_units()]) {
-        let share = ((sink - read::<f32>(Role::RowTerms, term_at(LOG_SUM.runtime(), head, token))) * comptime![variant.log_unit().recip()]).exp();
+        let share = ((sink - read::<f32>(Role::RowTerms, term_at(LOG_SUM.runtime(), head, token)))
+            * comptime![variant.log_unit().recip()])
+        .exp();
         sum = fma(-share, read::<f32>(Role::RowTerms, term_at(DELTA.runtime(), head, token)), sum);
     }
     let total = across_cube(sum, &mut plane_results(target), Reduce::Sum, target);

@@ -88,7 +88,11 @@ impl Rows {
         let (unit, logarithms) = (deferred_scale(config) * LOG2_E, self.by_query(LOG_SUM, columns));
         #[unroll]
         for index in 0..comptime![config.lane_scores()] {
-            let exponent = if comptime![config.variant.has_bias()] { (values[index] - logarithms[index]) * unit } else { fma(values[index], unit, -logarithms[index]) };
+            let exponent = if comptime![config.variant.has_bias()] {
+                (values[index] - logarithms[index]) * unit
+            } else {
+                fma(values[index], unit, -logarithms[index])
+            };
             values[index] = exp2(exponent, config);
         }
         Probabilities { values, slopes }

@@ -9,7 +9,7 @@ use super::{
     Flash, place,
     scores::Row,
     sizes::{Size, size},
-    terms::{Columns, MEANS, OFFSET, SCALE, SUM, column_term, row_term},
+    terms::{Columns, MEANS, OFFSET, SCALE, SUM, row_term},
     tile::Tile,
 };
 use crate::kernels::{F2, collective::filled};
@@ -38,7 +38,10 @@ impl Flash {
     /// Whether a row's products with a block need only one factor, which can wait for the exponential.
     pub fn defers_factors(&self) -> bool {
         let plain = |integer: Integer| integer.block_scales && !integer.zero_points && !integer.query_means;
-        self.variant.integer.is_some_and(plain) && !self.has(KeyMeans::Scores) && self.variant.defers_scale() && !self.variant.soft_cap
+        self.variant.integer.is_some_and(plain)
+            && !self.has(KeyMeans::Scores)
+            && self.variant.defers_scale()
+            && !self.variant.soft_cap
     }
 
     fn has(&self, key_means: KeyMeans) -> bool {
@@ -72,16 +75,11 @@ pub fn level_shift(tile: &Tile, row: &Row, #[comptime] config: Flash) -> f32 {
 #[cube]
 pub fn fetch_scales(columns: &Columns, #[comptime] config: Flash) -> Array<F2> {
     let mut scales = filled::<F2>(F2::new(1.0f32), comptime![config.block / 8]);
-    if comptime![config.variant.integer.is_some_and(|integer| integer.block_scales)] {
-        let scale = column_term(&columns.tile, columns.first_key, SCALE, config);
+    if comptime![config.variant.integer.is_some()] {
+        let alike = comptime![config.variant.integer.unwrap().block_scales];
         #[unroll]
         for eight in 0..comptime![config.block / 8] {
-            scales[eight] = F2::new(scale);
-        }
-    } else if comptime![config.variant.integer.is_some()] {
-        #[unroll]
-        for eight in 0..comptime![config.block / 8] {
-            scales[eight] = columns.pair(SCALE, eight, config);
+            scales[eight] = if comptime![alike && eight > 0] { scales[0] } else { columns.pair(SCALE, eight, config) };
         }
     }
     scales
@@ -89,7 +87,14 @@ pub fn fetch_scales(columns: &Columns, #[comptime] config: Flash) -> Array<F2> {
 
 /// Adds a term of each column to a block's products, times term `factor` of each row if that is given.
 #[cube]
-fn add_term(scores: &mut Array<f32>, terms: &Array<f32>, columns: &Columns, #[comptime] term: usize, #[comptime] factor: Option<usize>, #[comptime] config: Flash) {
+fn add_term(
+    scores: &mut Array<f32>,
+    terms: &Array<f32>,
+    columns: &Columns,
+    #[comptime] term: usize,
+    #[comptime] factor: Option<usize>,
+    #[comptime] config: Flash,
+) {
     let mut pairs = Array::<F2>::new(comptime![config.block / 8]);
     #[unroll]
     for eight in 0..comptime![config.block / 8] {
@@ -99,7 +104,8 @@ fn add_term(scores: &mut Array<f32>, terms: &Array<f32>, columns: &Columns, #[co
     for index in 0..comptime![config.lane_scores()] {
         let (row, column) = comptime![place(index, config.block)];
         let addend = pairs[comptime![column / 8]].extract(comptime![column % 2]);
-        scores[index] += if comptime![factor.is_some()] { addend * terms[comptime![MEANS * row + factor.unwrap()]] } else { addend };
+        scores[index] +=
+            if comptime![factor.is_some()] { addend * terms[comptime![MEANS * row + factor.unwrap()]] } else { addend };
     }
 }
 
@@ -122,7 +128,8 @@ pub fn restore(
             if comptime![config.has_matrices()] {
                 scores[index] = f32::cast_from(i32::reinterpret(scores[index]));
             }
-            let (own, other) = (terms[comptime![MEANS * row + SCALE]], scales[comptime![column / 8]].extract(comptime![column % 2]));
+            let (own, other) =
+                (terms[comptime![MEANS * row + SCALE]], scales[comptime![column / 8]].extract(comptime![column % 2]));
             if comptime![config.defers_factors()] {
                 // It stays above 0, which -∞ could not be multiplied by. A NaN passes.
                 factors[row] = select(own * other < f32::MIN_POSITIVE, f32::MIN_POSITIVE, own * other);

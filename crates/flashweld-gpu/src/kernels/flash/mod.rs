@@ -175,7 +175,6 @@ pub struct Flash {
     /// The output dimensions of a slice, a multiple of 16.
     pub slice: usize,
     pub pipelined: bool,
-    pub knob: usize,
     pub target: Target,
 }
 

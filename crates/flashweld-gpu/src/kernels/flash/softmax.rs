@@ -134,7 +134,8 @@ impl Softmax {
         let mut any_large = false;
         #[unroll]
         for row in 0..rows {
-            let top = across_lanes::<f32>(max(largest[2 * row], largest[2 * row + 1]), 1usize, 4usize, Reduce::Max) * factors[row];
+            let top = across_lanes::<f32>(max(largest[2 * row], largest[2 * row + 1]), 1usize, 4usize, Reduce::Max)
+                * factors[row];
             let old = self.levels[row];
             let rises = top > old && (top - old) * unit > HEADROOM;
             self.levels[row] = select(rises, top, old);

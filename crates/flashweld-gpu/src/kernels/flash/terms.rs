@@ -36,7 +36,7 @@ impl Flash {
     pub fn column_terms(&self) -> Vec<usize> {
         match self.variant.integer {
             Some(integer) => {
-                let used = [!integer.block_scales, integer.zero_points, integer.zero_points, integer.query_means];
+                let used = [true, integer.zero_points, integer.zero_points, integer.query_means];
                 (SCALE..=MEANS).filter(|&term| used[term]).collect()
             }
             None if self.pass.is_transposed() => vec![LOG_SUM, DELTA],

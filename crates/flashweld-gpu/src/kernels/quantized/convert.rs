@@ -8,7 +8,7 @@ use flashweld_core::{
     operand::{QuantizedPart, Role},
 };
 
-use super::{Floats, Form, Place, Size, TEAM_ROWS, blocks, code_values, own_mean, size};
+use super::{Floats, Form, Place, Size, blocks, code_values, own_mean, size};
 use crate::kernels::{
     F2, F4, Program,
     cast::store_element,
@@ -100,46 +100,32 @@ fn store_scale(at: usize, scale: f32, zero: f32, #[comptime] form: Form) {
 #[cube]
 fn quantize(#[comptime] config: Convert) {
     let (form, spread) = comptime![(config.form, config.form.spread)];
-    let mut places = Sequence::<Place>::new();
-    let mut rows = Sequence::<Array<F4>>::new();
+    let place = Place::of_team(form);
     ptx::take_turn(form.target);
-    #[unroll]
-    for index in 0..TEAM_ROWS {
-        places.push(Place::of_team(index.runtime(), form));
-        rows.push(places.index(index).load_floats(config.floats, spread));
+    let (mut quads, mean) = (place.load_floats(config.floats, spread), own_mean(&place, form));
+    if form.strategy.rotated {
+        rotate(&mut quads, false, spread);
     }
     #[unroll]
-    for index in 0..TEAM_ROWS {
-        let (place, mean) = (places.index(index), own_mean(places.index(index), form));
-        let mut quads = Array::<F4>::new(comptime![spread.lane_quads()]);
-        #[unroll]
-        for own in 0..comptime![spread.lane_quads()] {
-            quads[own] = rows.index(index)[own];
+    for own in 0..comptime![spread.lane_quads()] {
+        quads[own] -= mean[own];
+    }
+    let writes_row = place.exists && unit() % spread.lanes == 0;
+    if comptime![config.writes == Writes::Ranges] {
+        let range = range_of(&quads, form);
+        let mut ranges = operand::<F2>(Role::Scratch);
+        if writes_row {
+            ranges[place.row] = range;
         }
-        if form.strategy.rotated {
-            rotate(&mut quads, false, spread);
+    } else if comptime![form.strategy.granularity == Granularity::Row] {
+        let (scale, zero) = fit(range_of(&quads, form), form);
+        if writes_row {
+            store_scale(place.row, scale, zero, form);
         }
-        #[unroll]
-        for own in 0..comptime![spread.lane_quads()] {
-            quads[own] -= mean[own];
-        }
-        let writes_row = place.exists && unit() % spread.lanes == 0;
-        if comptime![config.writes == Writes::Ranges] {
-            let range = range_of(&quads, form);
-            let mut ranges = operand::<F2>(Role::Scratch);
-            if writes_row {
-                ranges[place.row] = range;
-            }
-        } else if comptime![form.strategy.granularity == Granularity::Row] {
-            let (scale, zero) = fit(range_of(&quads, form), form);
-            if writes_row {
-                store_scale(place.row, scale, zero, form);
-            }
-            store_codes(&quads, place, scale, zero, form);
-        } else {
-            let (scale, zero) = place.load_scale(form);
-            store_codes(&quads, place, scale, zero, form);
-        }
+        store_codes(&quads, &place, scale, zero, form);
+    } else {
+        let (scale, zero) = place.load_scale(form);
+        store_codes(&quads, &place, scale, zero, form);
     }
 }
 
@@ -171,27 +157,25 @@ fn store_codes(quads: &Array<F4>, place: &Place, scale: f32, zero: f32, #[compti
 #[cube]
 fn dequantize(#[comptime] config: Convert) {
     let (form, spread) = comptime![(config.form, config.form.spread)];
+    let place = Place::of_team(form);
     ptx::take_turn(form.target);
-    for index in 0..TEAM_ROWS {
-        let place = Place::of_team(index, form);
-        let ((scale, zero), mut quads) = (place.load_scale(form), own_mean(&place, form));
-        #[unroll]
-        for own in 0..comptime![spread.lane_quads()] {
-            if has_quad(own, spread) {
-                let codes = code_values(place.load_codes(own_quad(own, spread), form));
-                quads[own] = fma(codes - F4::new(zero), F4::new(scale), quads[own]);
-            }
+    let ((scale, zero), mut quads) = (place.load_scale(form), own_mean(&place, form));
+    #[unroll]
+    for own in 0..comptime![spread.lane_quads()] {
+        if has_quad(own, spread) {
+            let codes = code_values(place.load_codes(own_quad(own, spread), form));
+            quads[own] = fma(codes - F4::new(zero), F4::new(scale), quads[own]);
         }
-        if form.strategy.rotated {
-            rotate(&mut quads, true, spread);
-        }
-        #[unroll]
-        for element in 0..comptime![4 * spread.lane_quads()] {
-            let own = comptime![element / 4];
-            if place.exists && has_quad(own, spread) {
-                let at = place.float_start() + 4 * own_quad(own, spread) + comptime![element % 4];
-                store_element(Role::Output, at, quads[own].extract(comptime![element % 4]), config.floats.dtype);
-            }
+    }
+    if form.strategy.rotated {
+        rotate(&mut quads, true, spread);
+    }
+    #[unroll]
+    for element in 0..comptime![4 * spread.lane_quads()] {
+        let own = comptime![element / 4];
+        if place.exists && has_quad(own, spread) {
+            let at = place.float_start() + 4 * own_quad(own, spread) + comptime![element % 4];
+            store_element(Role::Output, at, quads[own].extract(comptime![element % 4]), config.floats.dtype);
         }
     }
 }

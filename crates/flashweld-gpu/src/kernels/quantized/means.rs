@@ -15,7 +15,8 @@ use crate::kernels::{
     turbo::rotation::{has_quad, own_quad, rotate},
 };
 
-const TEAMS: usize = 8;
+/// The floats of shared memory through which a cube's teams add their sums.
+const SHARED_FLOATS: usize = 4096;
 
 /// A cube takes one head of one step if it has `floats`, and otherwise of one block.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,13 +25,19 @@ pub struct Means {
     pub floats: Option<Floats>,
 }
 
+impl Means {
+    fn teams(&self) -> usize {
+        (SHARED_FLOATS / self.form.spread.dim.next_power_of_two()).min(16)
+    }
+}
+
 impl Program for Means {
     fn name(&self) -> &'static str {
         "block_means"
     }
 
     fn units(&self) -> usize {
-        TEAMS * self.form.spread.lanes
+        self.teams() * self.form.spread.lanes
     }
 
     fn expand(&self, scope: &Scope) {
@@ -40,7 +47,7 @@ impl Program for Means {
 
 #[cube]
 fn means(#[comptime] config: Means) {
-    let (form, spread) = comptime![(config.form, config.form.spread)];
+    let (form, spread, teams) = comptime![(config.form, config.form.spread, config.teams())];
     let (cube, team, own) = (cube_index(form.target), unit() / spread.lanes, comptime![spread.lane_quads()]);
     let (tokens, heads) = (size(Size::Tokens), size(Size::Heads));
     let steps = (tokens + comptime![CENTRED_STEP - 1]) / CENTRED_STEP;
@@ -49,14 +56,14 @@ fn means(#[comptime] config: Means) {
     ptx::take_turn(form.target);
     if comptime![config.floats.is_some()] {
         let (batch, first) = (cube / heads / steps, cube / heads % steps * CENTRED_STEP + team);
-        #[unroll(own == 1)]
-        for round in 0..comptime![CENTRED_STEP / TEAMS] {
-            let (token, head) = (min(first + round * TEAMS, tokens - 1), cube % heads);
+        #[unroll(own <= 4)]
+        for round in 0..comptime![CENTRED_STEP / teams] {
+            let (token, head) = (min(first + round * teams, tokens - 1), cube % heads);
             let row = Place { exists: true, row: 0usize, batch, token, head }
                 .load_floats(comptime![config.floats.unwrap()], spread);
             #[unroll]
             for index in 0..own {
-                sums[index] += select(first + round * TEAMS < tokens, row[index], F4::new(0.0f32));
+                sums[index] += select(first + round * teams < tokens, row[index], F4::new(0.0f32));
             }
         }
     } else {
@@ -69,7 +76,7 @@ fn means(#[comptime] config: Means) {
         for step in range_stepped(
             first / CENTRED_STEP + team,
             (first + count + comptime![CENTRED_STEP - 1]) / CENTRED_STEP,
-            TEAMS,
+            teams,
         ) {
             let start = ((batch * steps + step) * heads + cube % heads) * comptime![spread.quads()];
             #[unroll]
@@ -80,7 +87,7 @@ fn means(#[comptime] config: Means) {
         }
     }
 
-    let mut shared = Shared::<[F4]>::new_slice(comptime![TEAMS * own * spread.lanes]);
+    let mut shared = Shared::<[F4]>::new_slice(comptime![teams * own * spread.lanes]);
     #[unroll]
     for index in 0..own {
         shared[team * comptime![own * spread.lanes] + own_quad(index, spread)] = sums[index];
@@ -90,7 +97,7 @@ fn means(#[comptime] config: Means) {
     for index in 0..own {
         let mut total = F4::new(0.0f32);
         #[unroll]
-        for other in 0..TEAMS {
+        for other in 0..teams {
             total += shared[comptime![other * own * spread.lanes] + own_quad(index, spread)];
         }
         sums[index] = total * F4::new(factor);

@@ -28,8 +28,8 @@ use super::{
 };
 use crate::Target;
 
-/// The rows that a team takes, so that it has several loads in flight.
-pub const TEAM_ROWS: usize = 4;
+/// The quads of a lane, where a row has enough: they keep several loads in flight, and share the work of finding the row.
+const LANE_QUADS: usize = 4;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Size {
@@ -84,19 +84,17 @@ impl Form {
         if let Granularity::Block(tokens) = &mut strategy.granularity {
             *tokens = 0;
         }
-        Self { index, spread: Spread::new(dim, target), strategy, target }
+        // Two lanes share a word of 4-bit codes.
+        let lanes = ((dim / 4).next_power_of_two() / LANE_QUADS).clamp(2, target.plane);
+        Self { index, spread: Spread { dim, lanes }, strategy, target }
     }
 
     fn role(&self, part: QuantizedPart) -> Role {
         Role::Quantized(self.index, part)
     }
 
-    pub fn teams(&self) -> usize {
-        PLAIN_UNITS / self.spread.lanes
-    }
-
     pub fn cube_rows(&self) -> usize {
-        self.teams() * TEAM_ROWS
+        PLAIN_UNITS / self.spread.lanes
     }
 
     fn is_narrow(&self) -> bool {
@@ -134,13 +132,8 @@ impl Place {
         }
     }
 
-    /// A team's `index`-th row.
-    fn of_team(index: usize, #[comptime] form: Form) -> Place {
-        Place::new(
-            cube_index(form.target) * comptime![form.cube_rows()]
-                + index * comptime![form.teams()]
-                + unit() / form.spread.lanes,
-        )
+    fn of_team(#[comptime] form: Form) -> Place {
+        Place::new(cube_index(form.target) * comptime![form.cube_rows()] + unit() / form.spread.lanes)
     }
 
     /// Its number among the blocks of a size, of all batch entries and heads.

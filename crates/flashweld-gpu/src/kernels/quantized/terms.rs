@@ -4,7 +4,7 @@
 use cubecl::prelude::*;
 use flashweld_core::operand::Role;
 
-use super::{Form, Place, Size, TEAM_ROWS, code_values, load_mean, own_mean, size};
+use super::{Form, Place, Size, code_values, load_mean, own_mean, size};
 use crate::kernels::{
     F4, Program,
     activations::dot4,
@@ -54,49 +54,44 @@ fn store_term(place: &Place, line: usize, value: f32, #[comptime] config: Terms)
 fn terms(#[comptime] config: Terms) {
     let (form, spread, own) = comptime![(config.form, config.form.spread, config.form.spread.lane_quads())];
     let heads = size(Size::Heads);
-    let mut words = Array::<u32>::new(comptime![TEAM_ROWS * own]);
+    let (place, mut words) = (Place::of_team(form), Array::<u32>::new(own));
     ptx::take_turn(form.target);
     #[unroll]
-    for index in 0..comptime![TEAM_ROWS * own] {
-        let quad = min(own_quad(comptime![index % own], spread), comptime![spread.quads() - 1]);
-        words[index] = Place::of_team(comptime![index / own].runtime(), form).load_codes(quad, form);
+    for index in 0..own {
+        words[index] = place.load_codes(min(own_quad(index, spread), comptime![spread.quads() - 1]), form);
     }
+    let (scale, zero) = place.load_scale(form);
+    // A query's product with a mean includes its own mean, and so a key's must not.
+    let mut quads =
+        if comptime![config.of_keys()] { filled::<F4>(F4::new(0.0f32), own) } else { own_mean(&place, form) };
+    let mut sum = 0.0f32;
     #[unroll]
-    for row in 0..TEAM_ROWS {
-        let place = Place::of_team(row.runtime(), form);
-        let (scale, zero) = place.load_scale(form);
-        // A query's product with a mean includes its own mean, and so a key's must not.
-        let mut quads =
-            if comptime![config.of_keys()] { filled::<F4>(F4::new(0.0f32), own) } else { own_mean(&place, form) };
-        let mut sum = 0.0f32;
-        #[unroll]
-        for index in 0..own {
-            let word = words[comptime![row * own + index]];
-            if has_quad(index, spread) {
-                let centred = code_values(word) - F4::new(zero);
-                quads[index] = fma(centred, F4::new(scale), quads[index]);
-                sum = dot4(if comptime![config.of_keys()] { centred } else { code_values(word) }, F4::new(scale), sum);
-                if comptime![form.is_narrow()] {
-                    let mut widened = operand::<u32>(Role::Staged);
-                    if place.exists {
-                        widened[place.row * comptime![spread.quads()] + own_quad(index, spread)] = word;
-                    }
+    for index in 0..own {
+        let word = words[index];
+        if has_quad(index, spread) {
+            let centred = code_values(word) - F4::new(zero);
+            quads[index] = fma(centred, F4::new(scale), quads[index]);
+            sum = dot4(if comptime![config.of_keys()] { centred } else { code_values(word) }, F4::new(scale), sum);
+            if comptime![form.is_narrow()] {
+                let mut widened = operand::<u32>(Role::Staged);
+                if place.exists {
+                    widened[place.row * comptime![spread.quads()] + own_quad(index, spread)] = word;
                 }
             }
         }
-        store_term(&place, SCALE * heads + place.head, scale, config);
-        if config.zero_points {
-            store_term(&place, OFFSET * heads + place.head, -scale * zero, config);
-            store_term(
-                &place,
-                SUM * heads + place.head,
-                across_lanes::<f32>(sum, 1usize, spread.lanes, Reduce::Sum),
-                config,
-            );
-        }
-        if config.other_means {
-            store_products(&quads, &place, config);
-        }
+    }
+    store_term(&place, SCALE * heads + place.head, scale, config);
+    if config.zero_points {
+        store_term(&place, OFFSET * heads + place.head, -scale * zero, config);
+        store_term(
+            &place,
+            SUM * heads + place.head,
+            across_lanes::<f32>(sum, 1usize, spread.lanes, Reduce::Sum),
+            config,
+        );
+    }
+    if config.other_means {
+        store_products(&quads, &place, config);
     }
 }
 

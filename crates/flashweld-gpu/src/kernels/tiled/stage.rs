@@ -27,6 +27,7 @@ use crate::{
 pub const TILE_TOKENS: Setting = Setting::Own(0);
 /// A token's largest activation gets this exponent, the last but one of f16.
 const TOP_EXPONENT: u32 = 14;
+const MAX_TOKEN_CUBES: usize = 8;
 
 /// The form of the activations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -36,7 +37,7 @@ pub enum Form {
     Codes,
 }
 
-/// A unit converts one step. Each of a token's cubes reads all of it, to find the scale.
+/// A unit converts one step, or several of a very wide token. Each of a token's cubes reads all of it, to find the scale.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Stage {
     pub operand: Operand,
@@ -51,6 +52,11 @@ impl Stage {
     }
 
     pub fn token_cubes(&self) -> usize {
+        self.rounds().min(MAX_TOKEN_CUBES)
+    }
+
+    /// The steps that a unit would have if one cube did them all.
+    fn rounds(&self) -> usize {
         self.steps().div_ceil(self.units)
     }
 }
@@ -111,6 +117,17 @@ impl Survey {
         values
     }
 
+    fn take_step(&mut self, token: usize, step: usize, #[comptime] config: Stage) -> Array<F4> {
+        let first = step / STRETCH_STEPS * comptime![STRETCH_COLUMNS / 4];
+        let mut quads = Array::<F4>::new(4usize);
+        #[unroll]
+        for t in 0..4usize {
+            quads[t] =
+                self.take(token, first + stretch_quad(step % STRETCH_STEPS, t.runtime(), config.operand), config);
+        }
+        quads
+    }
+
     fn across_warp(&mut self) {
         self.largest = across_lanes::<u32>(self.largest, 1usize, 32usize, Reduce::Max);
         self.squares = across_lanes::<f32>(self.squares, 1usize, 32usize, Reduce::Sum);
@@ -136,7 +153,6 @@ fn stage(#[comptime] config: Stage) {
     let cubes = comptime![config.token_cubes()];
     let (token, part) = (cube_index(config.target) / cubes, cube_index(config.target) % cubes);
     let step = part * config.units + unit();
-    let first_quad = step / STRETCH_STEPS * comptime![STRETCH_COLUMNS / 4];
     ptx::launch_next(config.target);
     if comptime![config.form == Form::Normed && config.operand.columns % 4 == 0] {
         if token == 0 && step * STEP_COLUMNS < config.operand.columns {
@@ -146,17 +162,13 @@ fn stage(#[comptime] config: Stage) {
     ptx::await_previous(config.target);
 
     let mut survey = Survey { largest: 0u32, squares: 0.0f32 };
-    let mut quads = Array::<F4>::new(4usize);
-    #[unroll]
-    for t in 0..4usize {
-        quads[t] =
-            survey.take(token, first_quad + stretch_quad(step % STRETCH_STEPS, t.runtime(), config.operand), config);
-    }
-    #[unroll(cubes <= 8)]
-    for other in 1..cubes {
+    let quads = survey.take_step(token, step, config);
+    let rounds = comptime![config.rounds()];
+    #[unroll(rounds <= MAX_TOKEN_CUBES)]
+    for other in 1..rounds {
         #[unroll]
         for index in 0..4usize {
-            survey.take(token, ((part + other) % cubes * 4 + index) * config.units + unit(), config);
+            survey.take(token, ((part + other) % rounds * 4 + index) * config.units + unit(), config);
         }
     }
     survey.across_cube(comptime![config.units / 32]);
@@ -174,6 +186,12 @@ fn stage(#[comptime] config: Stage) {
         }
         let mut factors = operand::<f32>(Role::Factors);
         factors[token] = factor;
+    }
+    if comptime![rounds > cubes] {
+        let stride = comptime![cubes * config.units];
+        for later in range_stepped(step + stride, comptime![config.steps()], stride) {
+            store_step(&survey.take_step(token, later, config), scale, token, later, config);
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use super::{
 use crate::{
     Target,
     kernels::{
-        Program,
+        PLAIN_UNITS, Program,
         flash::{self, Integer, KeyMeans, Pass, sizes::Tensor, terms::MEANS},
         quantized::{
             Floats, Form, Size,
@@ -72,7 +72,12 @@ pub fn convert(shape: QuantizedShape, dtype: Dtype, strides: Strides, inverse: b
     }
     if strategy.granularity != Granularity::Row {
         let ranges = [(Role::Scratch, schedule.reserve(shape.rows() * size_of::<[f32; 2]>()))];
-        let launches = [over_rows(Writes::Ranges), launch(JoinRanges(form), shape.scales(), shape, &[])];
+        let few = shape.rows() / shape.scales() <= 4 * PLAIN_UNITS;
+        let joining = Form {
+            target: Target { max_units: if few { PLAIN_UNITS / 2 } else { target.max_units }, ..target },
+            ..form
+        };
+        let launches = [over_rows(Writes::Ranges), launch(JoinRanges(joining), shape.scales(), shape, &[])];
         schedule.launches.extend(launches.map(|launch| launch.redirect(&ranges)));
     }
     schedule.launches.push(over_rows(Writes::Codes));

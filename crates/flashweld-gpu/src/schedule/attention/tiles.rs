@@ -40,7 +40,6 @@ pub(super) fn shape(
     let base = Flash {
         variant,
         pass,
-        knob: std::env::var("FW_K").map_or(0, |value| value.parse().unwrap()),
         level: Level::Mma,
         warps: 4,
         subtiles: 1,
@@ -104,8 +103,9 @@ fn hopper(base: Flash, subtiled: bool) -> Flash {
         .filter(|&block| registers(block) <= TILE_REGISTERS && (block.is_power_of_two() || !aligned))
         .flat_map(|block| {
             // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.
-            let queries_in_registers =
-                pipelined && base.knob & 2 == 0 && variant.integer.is_none_or(|integer| integer.block_scales) && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
+            let queries_in_registers = pipelined
+                && variant.integer.is_none_or(|integer| integer.block_scales)
+                && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
             let depths = if pipelined { 2..=MAX_STAGES } else { 1..=1 };
             let warps = if subtiled { 8 } else { 4 };
             depths.rev().map(move |stages| Flash {
@@ -150,8 +150,5 @@ fn hopper_backward(base: Flash, subtiled: bool) -> Flash {
             depths.clone().rev().map(move |stages| Flash { level: level(stages), warps, block, ..base })
         })
     });
-    first_that_fits(
-        candidates.filter(|config| backward_registers(config) <= TILE_REGISTERS + config.knob / 16 * 16),
-        usize::MAX,
-    )
+    first_that_fits(candidates.filter(|config| backward_registers(config) <= TILE_REGISTERS), usize::MAX)
 }

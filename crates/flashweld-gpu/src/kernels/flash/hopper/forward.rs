@@ -49,7 +49,18 @@ impl Consumer {
         if config.pipelined {
             let fetched = fetch_mask(&rows, first, config);
             as_operands(
-                &self.take_scores(0usize, tile, &rows, &terms, &fetched, &mut softmax, first, last, config, in_registers),
+                &self.take_scores(
+                    0usize,
+                    tile,
+                    &rows,
+                    &terms,
+                    &fetched,
+                    &mut softmax,
+                    first,
+                    last,
+                    config,
+                    in_registers,
+                ),
                 &mut probabilities,
                 config,
             );
@@ -61,8 +72,18 @@ impl Consumer {
                 self.start_scores(&queries, config, in_registers);
                 self.start_outputs(&probabilities, config);
                 self.pass_turn(config);
-                let next =
-                    self.take_scores(1usize, tile, &rows, &terms, &fetched, &mut softmax, key, last, config, in_registers);
+                let next = self.take_scores(
+                    1usize,
+                    tile,
+                    &rows,
+                    &terms,
+                    &fetched,
+                    &mut softmax,
+                    key,
+                    last,
+                    config,
+                    in_registers,
+                );
                 // This wait's branch also keeps ptxas from moving the softmax behind the next line.
                 self.values.await_following();
                 warpgroup::wait(0usize);
@@ -77,7 +98,18 @@ impl Consumer {
                 self.keys.await_full();
                 self.start_scores(&queries, config, in_registers);
                 as_operands(
-                    &self.take_scores(0usize, tile, &rows, &terms, &fetched, &mut softmax, key, last, config, in_registers),
+                    &self.take_scores(
+                        0usize,
+                        tile,
+                        &rows,
+                        &terms,
+                        &fetched,
+                        &mut softmax,
+                        key,
+                        last,
+                        config,
+                        in_registers,
+                    ),
                     &mut probabilities,
                     config,
                 );

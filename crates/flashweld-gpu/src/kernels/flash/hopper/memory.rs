@@ -131,6 +131,8 @@ impl Memory {
         words[9] = tile.first_block as u32;
         words[10] = tile.blocks as u32;
         words[11] = tile.length as u32;
+        words[12] = tile.kv_head as u32;
+        words[13] = tile.key_start as u32;
     }
 
     /// Leaves a tile of no blocks, which ends the consumers.
@@ -139,18 +141,18 @@ impl Memory {
         words[10] = 0;
     }
 
-    /// The tile of the Q that has arrived, without what only the producer needs. What steers the loop is taken from
+    /// The tile of the Q that has arrived. What steers the loop is taken from
     /// one lane, so that the compiler keeps the loop's state in uniform registers.
     pub fn receive(&self) -> Tile {
         Tile {
             batch: self.tile[0] as usize,
             first_head: self.tile[1] as usize,
-            kv_head: 0usize,
+            kv_head: self.tile[12] as usize,
             first_query: self.tile[2] as usize,
             query_start: self.tile[3] as usize,
             queries: self.tile[4] as usize,
             length: self.tile[11] as usize,
-            key_start: 0usize,
+            key_start: self.tile[13] as usize,
             keys: plane_broadcast(self.tile[5], 0u32) as usize,
             shift: i32::reinterpret(self.tile[6]),
             first_dim: self.tile[7] as usize,

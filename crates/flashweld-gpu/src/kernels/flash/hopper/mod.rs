@@ -40,7 +40,7 @@ impl Flash {
     }
 
     fn takes_turns(&self) -> bool {
-        self.pipelined && self.consumers() > 1 && self.knob & 1 == 0
+        self.pipelined && self.consumers() > 1
     }
 
     fn score_registers(&self) -> Registers {

@@ -243,7 +243,7 @@ fn forward(base: u32, tile: &Tile, #[comptime] config: Flash) {
         }
 
         let columns = Columns::in_memory(tile, first_key);
-let factors = restore(&mut scores, &rows, &terms, &fetch_scales(&columns, config), &columns, config);
+        let factors = restore(&mut scores, &rows, &terms, &fetch_scales(&columns, config), &columns, config);
         adjust(&mut scores, &rows, &fetched, first_key, config);
         softmax.step(&mut scores, &factors, config);
         softmax.rescale(&mut outputs, config);

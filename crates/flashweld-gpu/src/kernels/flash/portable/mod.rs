@@ -224,7 +224,7 @@ fn forward(tiles: &mut Tiles, tile: &Tile, #[comptime] passes: usize, #[comptime
             let first_key = block * config.block;
             let mut scores = tiles.dots(tile, tile, first_key, Tensor::Queries, stays);
             let columns = Columns::in_memory(tile, first_key);
-let factors = restore(&mut scores, &rows, &terms, &fetch_scales(&columns, config), &columns, config);
+            let factors = restore(&mut scores, &rows, &terms, &fetch_scales(&columns, config), &columns, config);
             adjust(&mut scores, &rows, &fetch_mask(&rows, first_key, config), first_key, config);
             softmax.step(&mut scores, &factors, config);
             if pass == comptime![passes - 1] {
