@@ -64,6 +64,9 @@ fn bad_requests_fail_with_their_cause() {
         ("bench attention --head-dim 0", "1 to 512 dimensions of a query, not 0"),
         ("bench attention --length 0", "1 to 268435456 queries, not 0"),
         ("bench attention --heads 7 --kv-heads 2 --algorithm naive", "7 query heads do not divide among 2 KV heads"),
+        ("bench attention --quantized int8-block", "`block` is not tensor, blockN"),
+        ("bench attention --quantized int8/int4 --length 64", "both be rotated, or neither"),
+        ("bench attention --quantized int8 --backward", "cannot be used with"),
         ("bench attention --length 200000 --mask bias", "and the limit is"),
     ] {
         let Output { status, stdout, stderr } = command(arguments).output().unwrap();
@@ -183,6 +186,28 @@ fn attention_counts_visible_work() {
             assert!(error > 0.0 && error < 0.01, "{line}");
         }
     }
+}
+
+#[test]
+fn the_backward_pass_counts_five_products() {
+    let shape = "--backward --batch 2 --heads 4 --kv-heads 2 --head-dim 24/16 --length 100 --dropout 0.2";
+    let [given, exact] = ["", "--exact-forward"].map(|option| attention_lines(&format!("{shape} {option}")).remove(0));
+    for line in [&given, &exact] {
+        let [us, rate, error] = ["us", "tflop_per_s", "error"].map(|key| line[key].as_f64().unwrap());
+        assert!((us * rate * 1e6 / (2.5 * 10_000.0 * 8.0 * 80.0) - 1.0).abs() < 1e-9, "{line}");
+        assert!(error > 0.0 && error < 0.01 && line["errors"].as_array().unwrap().len() == 3, "{line}");
+    }
+    assert_ne!(given["errors"], exact["errors"]);
+}
+
+#[test]
+fn every_strategy_is_timed_beside_floats() {
+    let lines = attention_lines("--quantized --batch 1 --heads 2 --head-dim 64 --length 200");
+    let error = |strategy: &str| lines.iter().find(|line| line["strategy"] == strategy).unwrap()["error"].as_f64();
+    assert!(lines[0]["strategy"].is_null() && lines[1..].iter().all(|line| line["gain_over_floats"].is_f64()));
+    let errors =
+        [lines[0]["error"].as_f64(), error("int8"), error("int8-tensor"), error("int4"), error("int4/int4/int4")];
+    assert!(errors.is_sorted(), "{errors:?}");
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub const STRATEGIES: [&str; 14] = [
     "int8-asymmetric",
     "int8-centred1024",
     "int8/int8/int8",
-    "int8/int4",
+    "int8-rotated/int4",
     "int4",
     "int4-unrotated",
     "int4-block128",

@@ -1,6 +1,7 @@
 //! The cases of [`AttentionBackward`]. Each call runs and checks the forward pass first, and differentiates its results.
 
 mod dropout;
+mod huge;
 mod known;
 pub(super) mod variants;
 mod verify;
@@ -52,7 +53,7 @@ pub(super) fn cases() -> Vec<Case> {
         .chain([PLAIN, CAUSAL, PACKED].map(many_tiles))
         .chain([PLAIN_CAUSAL, PADDED, DROPOUT].map(large_groups))
         .chain([PLAIN_CAUSAL, PLAIN_F16, WIDE].map(long))
-        .chain([linear_workspace(PLAIN_CAUSAL), dropout::case()])
+        .chain([linear_workspace(PLAIN_CAUSAL), dropout::case(), huge::case()])
         .chain(known::cases())
         .collect()
 }

@@ -15,7 +15,7 @@ use crate::{
     reference::{Backward, Saved},
 };
 
-const NAMES: [&str; 4] = ["dQ", "dK", "dV", "dBias"];
+pub(super) const NAMES: [&str; 4] = ["dQ", "dK", "dV", "dBias"];
 const BIAS: usize = 3;
 /// A log-sum-exp below this belongs to a row whose every key has the most negative finite bias. It has lost the count
 /// of those keys, so such a row must have no gradient, as padding has none.
@@ -29,10 +29,11 @@ impl<F: Fn(&mut Random, [usize; 3]) -> f32> Upstream for F {}
 /// Everything that a backward pass reads, and what it should write.
 pub(in crate::cases) struct Pass<'a, T> {
     layout: Layout<'a, T>,
-    operands: DeviceAttention<T>,
+    pub operands: DeviceAttention<T>,
     pub output: Guarded<T>,
-    log_sum_exp: Guarded<f32>,
-    upstream: Vec<T>,
+    pub log_sum_exp: Guarded<f32>,
+    /// The gradient of the output.
+    pub upstream: Vec<T>,
     /// The gradients of the queries, keys, values and bias.
     pub expected: [Vec<Approx>; 4],
     expected_sinks: Vec<Approx>,
