@@ -4,7 +4,7 @@ use std::{num::NonZeroUsize, sync::Arc, thread};
 
 use flashweld_core::{
     Matrix, MatrixShape, RowOrder, WeightType,
-    attention::{Algorithm, Attention, Dtype, Switch, Window},
+    attention::{Algorithm, Attention, AttentionBackward, Dtype, Switch, Window},
     backend::{Backend, Call},
     kv::DecodeOptions,
     op::{Activation, Epilogue, Heads, InputForm, MatmulKernel, Op, Projection, Tiling},
@@ -41,7 +41,12 @@ fn call(device: &dyn Backend, op: &Op, given: Vec<(Role, Span)>, outputs: usize)
 }
 
 fn run(device: &dyn Backend, calls: &[Call]) -> Vec<f32> {
-    let (queue, span) = (device.queue().unwrap(), &calls[0].operands[Role::Output]);
+    run_for(device, calls, Role::Output)
+}
+
+/// Runs the calls, and reads an operand of the first.
+fn run_for(device: &dyn Backend, calls: &[Call], role: Role) -> Vec<f32> {
+    let (queue, span) = (device.queue().unwrap(), &calls[0].operands[role]);
     let mut output = vec![0f32; span.bytes / size_of::<f32>()];
     // SAFETY: `call` checked the operands, which are separate allocations, and `output` is as long as the span.
     unsafe {
@@ -162,6 +167,44 @@ fn attention_bits_depend_on_neither_threads_nor_subtiling() {
             for (threads, subtiling) in [(2, Switch::Auto), (5, Switch::Auto), (2, Switch::Off)] {
                 assert!(bits(threads, subtiling) == expected, "{instructions}, {threads} threads, {lengths:?}");
             }
+        }
+    }
+}
+
+/// Many tiles of one KV head add to each block of keys, and the window gives each block other first and last tiles.
+#[test]
+fn gradient_bits_do_not_depend_on_threads() {
+    let (tokens, heads, dim) = (700, 4, 24);
+    let forward = Attention {
+        kv_heads: 1,
+        window: Window { before: Some(300), after: Some(20) },
+        dropout: Some(0.25),
+        log_sum_exp: true,
+        ..Attention::new(Dtype::F32, 1, [tokens; 2], heads, dim)
+    };
+    let [queries, keys] = [tokens * heads * dim, tokens * dim];
+    let operands = [
+        (Role::Input, queries),
+        (Role::Keys, keys),
+        (Role::Values, keys),
+        (Role::Output, queries),
+        (Role::LogSumExp, tokens * heads),
+        (Role::Seeds, 2),
+    ];
+    let gradients = (0..).map(Role::Gradient).zip([queries, keys, keys, queries]);
+    for instructions in InstructionSet::available() {
+        let bits = |threads| {
+            let device = device(instructions, threads);
+            let roles = operands.into_iter().chain(gradients.clone());
+            let given =
+                Vec::from_iter((0..).zip(roles).map(|(seed, (role, len))| (role, upload(&*device, &noise(seed, len)))));
+            run(&*device, &[call(&*device, &Op::Attention(forward), given[..operands.len()].to_vec(), 0)]);
+            let backward = [call(&*device, &Op::Backward(AttentionBackward::new(forward)), given, 0)];
+            [0, 1, 2].map(|index| bytemuck::cast_vec::<_, u32>(run_for(&*device, &backward, Role::Gradient(index))))
+        };
+        let expected = bits(1);
+        for threads in [2, 5, 32] {
+            assert!(bits(threads) == expected, "{instructions}, {threads} threads");
         }
     }
 }

@@ -14,7 +14,7 @@ use super::super::{
     softmax::NO_MAXIMUM,
     tensors::{Row, Sequence, Tensors, packed_range, start_of},
 };
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, prefetch_range};
 
 pub(super) struct Gradients<'a, T> {
     pub tensors: &'a Tensors<'a, T>,
@@ -55,6 +55,30 @@ impl<'a, T: Stored> Gradients<'a, T> {
             log_sum_exp: views.read(Role::LogSumExp),
             targets: [0, 1, 2].map(|index| views.write(Role::Gradient(index))),
             sinks: views.write(Role::SinkGradient),
+        }
+    }
+
+    /// Starts to fetch all that is read and written of a row. Rows lie too far apart for the processor to foresee.
+    pub fn prefetch_row(&self, sequence: &Sequence, row: Row) {
+        let Tensors { queries, strides, descriptor, .. } = self.tensors;
+        for (elements, strides, dim) in [
+            (queries.as_ptr(), strides[0], descriptor.qk_dim),
+            (self.incoming.as_ptr(), self.strides[3], descriptor.v_dim),
+            (self.output.as_ptr(), strides[3], descriptor.v_dim),
+            (self.targets[0].address(0), self.strides[0], descriptor.qk_dim),
+        ] {
+            prefetch_range(elements.wrapping_add(sequence.start_of(row, strides)).addr(), dim * size_of::<T>());
+        }
+    }
+
+    /// Starts to fetch the gradients of a block's keys and values.
+    pub fn prefetch_block(&self, (sequence, kv_head): (&Sequence, usize), block: Range<usize>) {
+        let (descriptor, (batch, slots)) = (self.tensors.descriptor, self.slots(sequence.index));
+        for key in block {
+            for (index, dim) in [(1, descriptor.qk_dim), (2, descriptor.v_dim)] {
+                let start = start_of([batch, slots.start + key, kv_head], self.strides[index]);
+                prefetch_range(self.targets[index].address(start).addr(), dim * size_of::<T>());
+            }
         }
     }
 

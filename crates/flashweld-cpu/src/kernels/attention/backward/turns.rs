@@ -84,6 +84,12 @@ impl<'a> Turns<'a> {
 }
 
 impl Turn<'_> {
+    /// Whether the item is the first to see a block, and whether it is the last.
+    #[inline(always)]
+    pub fn ends(&self, block: &Range<usize>) -> [bool; 2] {
+        self.neighbours.each_ref().map(|seen| seen.start.max(block.start) >= seen.end.min(block.end))
+    }
+
     /// Passes on the item's `share` of a block, whose first key has this number among those of all the KV heads. For the
     /// last item it returns true, and `share` is then the total.
     ///
@@ -98,8 +104,7 @@ impl Turn<'_> {
         share: [&mut [Vector]; 2],
     ) -> bool {
         let Turns { sums, progress } = self.turns;
-        let [is_first, is_last] =
-            self.neighbours.each_ref().map(|seen| seen.start.max(block.start) >= seen.end.min(block.end));
+        let [is_first, is_last] = self.ends(block);
         if is_first && is_last {
             return true;
         }

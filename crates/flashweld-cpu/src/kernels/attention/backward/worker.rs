@@ -132,6 +132,9 @@ impl<'a, F: Format> Worker<'a, F> {
         for start in (first..seen.end).step_by(self.block_keys).filter(|_| !seen.is_empty()) {
             let block = start..all.end.min(start + self.block_keys);
             self.pack_block(tile, &block);
+            if let [_, true] = turn.ends(&block) {
+                operands.prefetch_block((sequence, kv_head), block.clone());
+            }
             for rows in subtiles(tile) {
                 // SAFETY: the caller has the tile to itself.
                 unsafe { self.add_subtile(tile, rows, &block) };
@@ -166,6 +169,7 @@ impl<'a, F: Format> Worker<'a, F> {
             (operands.incoming, operands.strides[3], tensors.descriptor.v_dim),
         ];
         for rows in subtiles(tile) {
+            tile.rows(rows.clone()).for_each(|row| operands.prefetch_row(&tile.sequence, row));
             for (side, (elements, strides, dim)) in sides.into_iter().enumerate() {
                 let mut starts = [0; SUBTILE_ROWS];
                 for (start, row) in starts.iter_mut().zip(tile.rows(rows.clone())) {
@@ -173,11 +177,7 @@ impl<'a, F: Format> Worker<'a, F> {
                 }
                 let source = Rows { elements, starts: &starts[..rows.len()], dim };
                 let mut strips = strips_of(&mut self.row_strips[side], &rows, dim.div_ceil(LANES));
-                pack::values(
-                    format,
-                    [source, Rows { starts: source.starts.get(8..).unwrap_or_default(), ..source }],
-                    &mut strips,
-                );
+                pack::values(format, [source, Rows { starts: &[], ..source }], &mut strips);
                 format.multiplier().vectorize(
                     #[inline(always)]
                     || {
@@ -206,6 +206,10 @@ impl<'a, F: Format> Worker<'a, F> {
         tensors.locate(&tile.sequence, located.clone(), [&mut key_starts, &mut value_starts]);
         let (key_starts, next_starts) = key_starts[..located.len()].split_at(block.len());
         let (keys, values) = (tensors.keys(kv_head, key_starts), tensors.values(kv_head, &value_starts[..block.len()]));
+        // Each later block's keys are fetched while the one before it is packed.
+        if block.start <= tile.seen().start {
+            keys.prefetch(0, block.len());
+        }
         pack::values(self.format, [keys, values], &mut self.key_strips);
         pack::keys(self.format, [keys, Rows { starts: &[], ..keys }], &mut self.block_strips[0]);
         pack::keys(self.format, [values, tensors.keys(kv_head, next_starts)], &mut self.block_strips[1]);
