@@ -19,11 +19,13 @@ pub enum Precision {
 
 impl Precision {
     /// The bits of a code.
+    #[inline]
     pub const fn bits(self) -> usize {
         if matches!(self, Self::Int8) { 8 } else { 4 }
     }
 
     /// The largest code. The smallest is one below its negative.
+    #[inline]
     pub const fn largest(self) -> i32 {
         (1 << (self.bits() - 1)) - 1
     }
@@ -115,6 +117,7 @@ impl QuantizedShape {
     }
 
     /// The centred blocks of one head of one batch entry, or 0.
+    #[inline]
     pub const fn centred_blocks(&self) -> usize {
         match self.strategy.centring {
             Some(each) => self.extent.tokens.div_ceil(each),

@@ -33,7 +33,7 @@ impl<S: Simd, T: Stored> Routine for Dequantize<S, T> {
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    let row = &mut RowBuffer::default()[..layout.vectors()];
+                    let row = &mut RowBuffer::default().0[..layout.vectors()];
                     for token in tokens {
                         for place in layout.heads(token) {
                             tensor.restored(simd, place, row);

@@ -23,8 +23,10 @@ use crate::simd::{LANES, Simd, padded};
 /// The codes that a vector of bytes holds.
 pub(super) const VECTOR_CODES: usize = 4 * LANES;
 
-/// Room for any row, as floats.
-pub(super) type RowBuffer = [Vector; MAX_HEAD_DIM / LANES];
+/// Room for any row as floats, in whole cache lines.
+#[derive(Clone, Copy, Default)]
+#[repr(align(64))]
+pub(super) struct RowBuffer(pub [Vector; MAX_HEAD_DIM / LANES]);
 
 pub(super) fn plan<S: Simd>(
     simd: S,
@@ -84,7 +86,7 @@ impl Layout {
 
     #[inline(always)]
     fn row(&self, place: Place) -> usize {
-        self.group(place, 1)
+        (place.batch * self.0.extent.tokens + place.token) * self.0.extent.heads + place.head
     }
 
     #[inline(always)]
@@ -100,6 +102,10 @@ impl Layout {
     #[inline(always)]
     fn group(&self, place: Place, each: usize) -> usize {
         let extent = self.0.extent;
+        // The usual mean is of a whole sequence, and two divisions would be much of a row's time.
+        if each >= extent.tokens {
+            return place.batch * extent.heads + place.head;
+        }
         (place.batch * extent.tokens.div_ceil(each) + place.token / each) * extent.heads + place.head
     }
 

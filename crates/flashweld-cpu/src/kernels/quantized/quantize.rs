@@ -152,7 +152,7 @@ impl<S: Simd, T: Stored> Quantize<S, T> {
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    let row = &mut RowBuffer::default()[..layout.vectors()];
+                    let row = &mut RowBuffer::default().0[..layout.vectors()];
                     for token in tokens {
                         for place in layout.heads(token) {
                             for (lanes, &elements) in row.iter_mut().zip(self.input_row(input, place)) {

@@ -5,10 +5,10 @@ use flashweld_core::{
     operand::Role,
 };
 
-use super::{Integer, Layout, Place, Quantized, RowBuffer, Views, dot};
+use super::{Integer, Layout, Place, Quantized, RowBuffer, Views};
 use crate::{
     pool::Pool,
-    simd::{LANES, Simd},
+    simd::{LANES, Reduction, Simd, prefetch_range},
 };
 
 /// The line of the scales.
@@ -18,7 +18,6 @@ pub(super) const ZERO_LINES: [usize; 2] = [1, 2];
 /// From here on there is a line for each block and head of the queries, of its mean's scaled product with the key. If
 /// queries have no means there is one line of zeros.
 const MEANS: usize = 3;
-const ITEM_KEYS: usize = 4 * LANES;
 
 /// The lines of each head of each batch entry, and then a spare vector.
 pub(super) struct Columns<'a> {
@@ -60,52 +59,40 @@ impl<'a> Columns<'a> {
     pub unsafe fn fill<S: Simd>(
         simd: S,
         sizes: &Integer,
-        [queries, keys]: [Quantized<'_>; 2],
+        tensors: [Quantized<'_>; 2],
         (views, start): (Views<'a>, usize),
         pool: &mut Pool,
     ) -> Self {
-        let (attention, extent, memory) = (&sizes.attention, sizes.keys.0.extent, views.scratch::<f32>());
+        let (extent, memory) = (sizes.keys.0.extent, views.scratch::<f32>());
         let columns = Self { floats: &[], extent, lines: Self::lines(sizes) };
-        let (group, scale, runs) = (attention.group(), attention.score_scale(), extent.tokens.div_ceil(ITEM_KEYS));
-        let (centring, offsets) = (sizes.queries.0.strategy.centring, views.read::<u32>(Role::KeyOffsets));
-        let query_batch = |key: Place| match (attention.queries, attention.keys) {
-            (Queries::Packed(_), _) => 0,
-            (_, Keys::Packed(_)) => offsets[1..attention.batch].partition_point(|&start| start as usize <= key.token),
-            _ => key.batch,
-        };
-        pool.split(extent.batch * runs, ITEM_KEYS * extent.heads * extent.dim * columns.lines, |items| {
+        let (runs, offsets) = (extent.tokens.div_ceil(LANES), views.read::<u32>(Role::KeyOffsets));
+        pool.split(extent.batch * runs, LANES * extent.heads * extent.dim * columns.lines, |items| {
             simd.vectorize(
                 #[inline(always)]
                 || {
-                    let row = &mut RowBuffer::default()[..sizes.keys.vectors()];
+                    let mut rows = [RowBuffer::default(); LANES];
                     for item in items {
-                        let (batch, first) = (item / runs, item % runs * ITEM_KEYS);
-                        for head in 0..extent.heads {
-                            for token in first..extent.tokens.min(first + ITEM_KEYS) {
-                                let key = Place { batch, token, head };
-                                // SAFETY: only this thread has this key.
-                                let set = |line, value| unsafe { memory.set(start + columns.index(line, key), value) };
-                                let ([step, zero_point], sum) = (keys.grid(key), keys.centred(simd, key, row));
-                                set(SCALES, step);
-                                if sizes.has_zero_points() {
-                                    set(ZERO_LINES[0], step * zero_point);
-                                    set(ZERO_LINES[1], step * simd.sum(sum));
-                                }
-                                let Some(each) = centring else {
-                                    set(MEANS, 0.0);
-                                    continue;
-                                };
-                                let batch = query_batch(key);
-                                for block in 0..sizes.queries.0.centred_blocks() {
-                                    for member in 0..group {
-                                        let query = Place { batch, token: block * each, head: head * group + member };
-                                        set(
-                                            MEANS + block * group + member,
-                                            scale * dot(simd, row, queries.mean(query)),
-                                        );
-                                    }
-                                }
+                        let (batch, mut token) = (item / runs, item % runs * LANES);
+                        let end = extent.tokens.min(token + LANES);
+                        while token < end {
+                            let (sequence, sequence_end) = queries_of(sizes, offsets, batch, token);
+                            let count = sequence_end.min(end) - token;
+                            for head in 0..extent.heads {
+                                let first = Place { batch, token, head };
+                                let run = Run { simd, sizes, tensors, first, count };
+                                run.each_line(
+                                    sequence,
+                                    &mut rows,
+                                    #[inline(always)]
+                                    |line, floats| {
+                                        // SAFETY: only this thread has these keys.
+                                        simd.store(floats, unsafe {
+                                            memory.part_mut(start + columns.index(line, first), count)
+                                        });
+                                    },
+                                );
                             }
+                            token += count;
                         }
                     }
                 },
@@ -113,5 +100,68 @@ impl<'a> Columns<'a> {
         });
         // SAFETY: every key is done, and the memory is not written again.
         Self { floats: unsafe { memory.part(start, Self::len(sizes)) }, ..columns }
+    }
+}
+
+/// The batch entry of the queries that read a key, and a later key up to which that stays the same.
+#[inline(always)]
+fn queries_of(sizes: &Integer, key_offsets: &[u32], batch: usize, token: usize) -> (usize, usize) {
+    match (sizes.attention.queries, sizes.attention.keys) {
+        (Queries::Packed(_), _) => (0, usize::MAX),
+        (_, Keys::Packed(_)) => {
+            let starts = &key_offsets[1..sizes.attention.batch];
+            let sequence = starts.partition_point(|&start| start as usize <= token);
+            (sequence, starts.get(sequence).map_or(usize::MAX, |&end| (end as usize).max(token + 1)))
+        }
+        _ => (batch, usize::MAX),
+    }
+}
+
+/// Up to 16 consecutive keys of one head.
+struct Run<'a, S> {
+    simd: S,
+    sizes: &'a Integer,
+    tensors: [Quantized<'a>; 2],
+    first: Place,
+    count: usize,
+}
+
+impl<S: Simd> Run<'_, S> {
+    /// Calls `store` with the part of each line, for the queries of batch entry `batch`.
+    #[inline(always)]
+    fn each_line(&self, batch: usize, rows: &mut [RowBuffer; LANES], store: impl Fn(usize, S::Floats)) {
+        let Self { simd, sizes, tensors: [ref queries, ref keys], first, count } = *self;
+        let (vectors, centring, group) =
+            (sizes.keys.vectors(), sizes.queries.0.strategy.centring, sizes.attention.group());
+        let (mut scales, mut zero_points, mut sums) = ([0.0; LANES], [0.0; LANES], [simd.splat(0.0); LANES]);
+        for lane in 0..count {
+            let key = Place { token: first.token + lane, ..first };
+            [scales[lane], zero_points[lane]] = keys.grid(key);
+            if centring.is_some() || sizes.has_zero_points() {
+                // A head's rows are too far apart for the processor to see what the next item reads.
+                let (row, heads) = (keys.row(key), sizes.attention.kv_heads);
+                prefetch_range(row.as_ptr().addr() + LANES * heads * row.len(), row.len());
+                sums[lane] = keys.centred(simd, key, &mut rows[lane].0[..vectors]);
+            }
+        }
+        store(SCALES, simd.load(&scales));
+        if sizes.has_zero_points() {
+            store(ZERO_LINES[0], simd.mul(simd.load(&scales), simd.load(&zero_points)));
+            store(ZERO_LINES[1], simd.mul(simd.load(&scales), simd.reduce_each(Reduction::Sum, sums)));
+        }
+        let Some(each) = centring else { return store(MEANS, simd.splat(0.0)) };
+        let scale = simd.splat(sizes.attention.score_scale());
+        for block in 0..sizes.queries.0.centred_blocks() {
+            for member in 0..group {
+                let mut sums = [simd.splat(0.0); LANES];
+                let mean = queries.mean(Place { batch, token: block * each, head: first.head * group + member });
+                for (index, mean) in mean.iter().enumerate() {
+                    for lane in 0..LANES {
+                        sums[lane] = simd.mul_add(simd.load(&rows[lane].0[index]), simd.load(mean), sums[lane]);
+                    }
+                }
+                store(MEANS + block * group + member, simd.mul(simd.reduce_each(Reduction::Sum, sums), scale));
+            }
+        }
     }
 }

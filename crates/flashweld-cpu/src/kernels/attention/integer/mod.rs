@@ -135,7 +135,7 @@ impl Codes<'_> {
         if attention.soft_cap.is_some() || !(attention.sinks || attention.log_sum_exp) {
             return 0.0;
         }
-        let query = &mut RowBuffer::default()[..self.queries.layout.vectors()];
+        let query = &mut RowBuffer::default().0[..self.queries.layout.vectors()];
         self.queries.restored(simd, Self::query_place(sequence, row), query);
         attention.score_scale() * dot(simd, query, self.key_mean(sequence, row, 0))
     }
@@ -152,7 +152,7 @@ impl Codes<'_> {
                     let unsigned = layout.unsigned(simd, self.queries.row(place), index);
                     *codes = cast(simd.xor(simd.add_ints(unsigned, simd.splat_int(to_top)), simd.splat_int(sign)));
                 }
-                let query = &mut RowBuffer::default()[..layout.vectors()];
+                let query = &mut RowBuffer::default().0[..layout.vectors()];
                 let sum = simd.sum(self.queries.restored(simd, place, query));
                 let (scale, [step, zero_point]) = (sizes.attention.score_scale(), self.queries.grid(place));
                 let (terms, blocks) = rest.as_flattened_mut().split_at_mut(TERM_WORDS);
@@ -165,7 +165,7 @@ impl Codes<'_> {
                 };
                 if sizes.has_block_terms() {
                     let first = if sizes.attention.soft_cap.is_some() { &[] } else { self.key_mean(sequence, row, 0) };
-                    let change = &mut RowBuffer::default()[..layout.vectors()];
+                    let change = &mut RowBuffer::default().0[..layout.vectors()];
                     for (block, term) in blocks[..sizes.keys.0.centred_blocks()].iter_mut().enumerate() {
                         for (index, mean) in self.key_mean(sequence, row, block).iter().enumerate() {
                             let first = first.get(index).unwrap_or(&[0.0; LANES]);

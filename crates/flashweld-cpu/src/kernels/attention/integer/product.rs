@@ -4,9 +4,11 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, from_bytes};
+use flashweld_core::attention::quantized::Precision;
 
 use super::{
-    Codes, Grid, Place, QueryTerms, Sequence, TERM_WORDS,
+    super::schedule::SUBTILE_ROWS,
+    Codes, Grid, Place, QueryTerms, Sequence, TERM_WORDS, Vector,
     columns::{SCALES, ZERO_LINES},
 };
 use crate::simd::{LANES, Simd, Words};
@@ -19,6 +21,16 @@ struct Block<'a, S> {
     queries: &'a Grid<'a>,
     keys: &'a Grid<'a>,
     first_key: Place,
+    rows: &'a [RowTerms<'a>],
+}
+
+/// What a register tile reads for each of its rows.
+#[derive(Clone, Copy, Default)]
+struct RowTerms<'a> {
+    first_sum: i32,
+    factor: f32,
+    /// What the query's mean adds to each strip.
+    means: &'a [Vector],
 }
 
 impl Codes<'_> {
@@ -31,7 +43,15 @@ impl Codes<'_> {
         strips: Range<usize>,
         scores: &mut Grid<'_>,
     ) {
-        let block = Block { simd, codes: self, queries, keys, first_key: self.key_place(sequence, kv_head, key) };
+        let first_key = self.key_place(sequence, kv_head, key);
+        let block = Block { simd, codes: self, queries, keys, first_key, rows: &[] };
+        let rows = &mut [RowTerms::default(); SUBTILE_ROWS][..queries.len()];
+        for (index, row) in rows.iter_mut().enumerate() {
+            let QueryTerms { first_sum, factor, line, .. } = *block.terms(index).0;
+            let means = &self.columns.line(line as usize, first_key).as_chunks().0[..strips.end];
+            *row = RowTerms { first_sum, factor, means };
+        }
+        let block = Block { rows, ..block };
         match S::REGISTERS {
             32.. => {
                 let rest = block.panels::<6, 4>(strips.clone(), scores);
@@ -65,7 +85,7 @@ impl<'a, S: Simd> Block<'a, S> {
         strips: Range<usize>,
         scores: &mut Grid<'_>,
     ) -> Range<usize> {
-        let (rows, end) = (self.queries.len(), strips.end - strips.len() % STRIPS);
+        let (rows, end) = (self.rows.len(), strips.end - strips.len() % STRIPS);
         for strip in (strips.start..end).step_by(STRIPS) {
             self.tiles::<ROWS, STRIPS>(0..rows - rows % ROWS, strip, scores);
             self.tiles::<1, STRIPS>(rows - rows % ROWS..rows, strip, scores);
@@ -82,64 +102,50 @@ impl<'a, S: Simd> Block<'a, S> {
         simd.vectorize(
             #[inline(always)]
             move || {
-                let key = Place { token: self.first_key.token + strip * LANES, ..self.first_key };
-                let scales = &codes.columns.line(SCALES, key).as_chunks().0[..STRIPS];
-                for first in rows.step_by(ROWS) {
-                    // Only narrower vectors gain from knowing the bits.
-                    let sums = if S::REGISTERS < 32 && codes.sizes.keys.0.strategy.precision.bits() == 4 {
-                        self.sums::<ROWS, STRIPS>(4, first, strip)
-                    } else {
-                        self.sums::<ROWS, STRIPS>(8, first, strip)
-                    };
-                    let mut floats = [[simd.splat(0.0); STRIPS]; ROWS];
+                let (steps, stride, [query_stride, key_stride]) =
+                    (codes.sizes.keys.vectors(), scores.stride, [self.queries.stride, self.keys.stride]);
+                assert!(
+                    strip + STRIPS <= stride && steps <= (4 * query_stride).min(key_stride / 4),
+                    "a tile does not fit"
+                );
+                let is_narrow = codes.sizes.keys.0.strategy.precision == Precision::Int4;
+                let scales = &codes.columns.line(SCALES, self.first_key).as_chunks().0[strip..][..STRIPS];
+                let keys = (cast_slice(&self.keys.vectors[strip * key_stride..][..STRIPS * key_stride]), key_stride);
+                let (all_queries, all_scores, mut first) = (&*self.queries.vectors, &mut *scores.vectors, rows.start);
+                while first < rows.end {
+                    let terms = &self.rows[first..][..ROWS];
+                    let queries =
+                        (cast_slice(&all_queries[first * query_stride..][..ROWS * query_stride]), 4 * query_stride);
+                    let scores = &mut all_scores[first * stride..][..ROWS * stride];
+                    let mut sums = [[simd.splat_int(0); STRIPS]; ROWS];
                     for row in 0..ROWS {
-                        for index in 0..STRIPS {
-                            floats[row][index] = simd.mul(simd.to_floats(sums[row][index]), simd.load(&scales[index]));
+                        sums[row] = [simd.splat_int(terms[row].first_sum); STRIPS];
+                    }
+                    // SAFETY: the slices are whole runs, and the steps are inside a run.
+                    unsafe {
+                        // Only narrower vectors gain from knowing the bits.
+                        if S::REGISTERS < 32 && is_narrow {
+                            add_products(simd, [4, steps], queries, keys, &mut sums);
+                        } else {
+                            add_products(simd, [8, steps], queries, keys, &mut sums);
                         }
                     }
                     for row in 0..ROWS {
-                        let terms = self.terms(first + row).0;
-                        let means = &codes.columns.line(terms.line as usize, key).as_chunks().0[..STRIPS];
-                        let scores = &mut scores.run_mut(first + row)[strip..][..STRIPS];
+                        let (factor, means) = (simd.splat(terms[row].factor), terms[row].means);
                         for index in 0..STRIPS {
-                            let (factor, mean) = (simd.splat(terms.factor), simd.load(&means[index]));
-                            scores[index] = simd.lanes(simd.mul_add(floats[row][index], factor, mean));
+                            let product = simd.mul(simd.to_floats(sums[row][index]), simd.load(&scales[index]));
+                            // SAFETY: `means` reaches the block's last strip, `scores` is `ROWS` rows, and the strips are inside a row.
+                            unsafe {
+                                let score =
+                                    simd.mul_add(product, factor, simd.load(means.get_unchecked(strip + index)));
+                                *scores.get_unchecked_mut(row * stride + strip + index) = simd.lanes(score);
+                            }
                         }
                     }
+                    first += ROWS;
                 }
             },
         );
-    }
-
-    #[inline(always)]
-    fn sums<const ROWS: usize, const STRIPS: usize>(
-        self,
-        bits: usize,
-        first_row: usize,
-        first_strip: usize,
-    ) -> [[S::Ints; STRIPS]; ROWS] {
-        let (simd, steps) = (self.simd, self.codes.sizes.keys.vectors());
-        let mut sums = [[simd.splat_int(0); STRIPS]; ROWS];
-        let mut rows: [&[[i32; 4]]; ROWS] = [&[]; ROWS];
-        let mut strips: [&[[Words; 4]]; STRIPS] = [&[]; STRIPS];
-        for row in 0..ROWS {
-            rows[row] = &cast_slice(self.queries.run(first_row + row))[..steps];
-            sums[row] = [simd.splat_int(self.terms(first_row + row).0.first_sum); STRIPS];
-        }
-        for strip in 0..STRIPS {
-            strips[strip] = &cast_slice::<_, Words>(self.keys.run(first_strip + strip)).as_chunks().0[..steps];
-        }
-        for step in 0..steps {
-            let (mut quads, mut codes) = ([&rows[0][step]; ROWS], [&strips[0][step]; STRIPS]);
-            for row in 1..ROWS {
-                quads[row] = &rows[row][step];
-            }
-            for strip in 1..STRIPS {
-                codes[strip] = &strips[strip][step];
-            }
-            simd.dots(bits, &mut sums, codes, quads);
-        }
-        sums
     }
 
     /// Adds what zero points and the keys' means give.
@@ -172,5 +178,31 @@ impl<'a, S: Simd> Block<'a, S> {
             }
             start = end;
         }
+    }
+}
+
+/// Adds `steps` times 16 products of each row with each strip of keys of `bits` bits. Each comes with its stride.
+///
+/// # Safety
+/// There are `ROWS` rows of at least `steps` elements, and `STRIPS` strips of at least `4 * steps`.
+#[inline(always)]
+unsafe fn add_products<S: Simd, const ROWS: usize, const STRIPS: usize>(
+    simd: S,
+    [bits, steps]: [usize; 2],
+    (queries, query_stride): (&[[i32; 4]], usize),
+    (keys, key_stride): (&[Words], usize),
+    sums: &mut [[S::Ints; STRIPS]; ROWS],
+) {
+    for step in 0..steps {
+        let (mut quads, mut codes) = ([&[0; 4]; ROWS], [&[[0; LANES]; 4]; STRIPS]);
+        for row in 0..ROWS {
+            // SAFETY: the caller vouches for the rows.
+            quads[row] = unsafe { queries.get_unchecked(row * query_stride + step) };
+        }
+        for strip in 0..STRIPS {
+            // SAFETY: the caller vouches for the strips.
+            codes[strip] = unsafe { &*keys.as_ptr().add(strip * key_stride + 4 * step).cast() };
+        }
+        simd.dots(bits, sums, codes, quads);
     }
 }
