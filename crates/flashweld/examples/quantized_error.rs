@@ -81,7 +81,10 @@ fn strategies() -> Vec<(String, [Option<Strategy>; 3])> {
                 if default.rotated { ", not rotated" } else { ", rotated" },
                 Strategy { rotated: !default.rotated, ..default },
             ),
-            (", asymmetric", Strategy { symmetric: false, ..default }),
+            (
+                if default.symmetric { ", asymmetric" } else { ", symmetric" },
+                Strategy { symmetric: !default.symmetric, ..default },
+            ),
             (", centred blocks of 1,024", Strategy { centring: Some(1024), ..default }),
             (", not centred", Strategy { centring: None, ..default }),
             (", a scale for 64 tokens", Strategy { granularity: Granularity::Block(64), ..default }),

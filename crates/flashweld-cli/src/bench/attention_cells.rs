@@ -57,7 +57,7 @@ pub struct Cells {
     #[arg(long, conflicts_with_all = ["algorithm", "quantized"])]
     pub backward: bool,
     /// Time floats and then these strategies, quantizing included: int8 or int4, then any of -tensor, -blockN,
-    /// -asymmetric, -rotated, -unrotated, -uncentred and -centredN. A/B/C gives queries, keys and values one each, or `float`.
+    /// -(a)symmetric, -(un)rotated, -uncentred and -centredN. A/B/C gives queries, keys and values one each, or `float`.
     /// With no list, it times a table of them.
     #[arg(
         long, value_delimiter = ',', value_name = "STRATEGY,…", value_parser = Mode::quantized,

@@ -16,7 +16,7 @@ pub const STRATEGIES: [&str; 14] = [
     "int4",
     "int4-unrotated",
     "int4-block128",
-    "int4-asymmetric",
+    "int4-symmetric",
     "int4/int4/int4",
 ];
 
@@ -56,7 +56,7 @@ impl Mode {
     }
 }
 
-/// A default strategy and the changes to it, as in `int4-block64-asymmetric`.
+/// A default strategy and the changes to it, as in `int4-block64-symmetric`.
 fn strategy(text: &str) -> Result<Option<Strategy>, String> {
     let mut words = text.split('-');
     let mut strategy = match words.next() {
@@ -69,12 +69,14 @@ fn strategy(text: &str) -> Result<Option<Strategy>, String> {
         let name = word.trim_end_matches(|letter: char| letter.is_ascii_digit());
         match (word, name, word[name.len()..].parse()) {
             ("tensor", ..) => strategy.granularity = Granularity::Tensor,
-            ("asymmetric", ..) => strategy.symmetric = false,
+            ("symmetric" | "asymmetric", ..) => strategy.symmetric = word == "symmetric",
             ("rotated" | "unrotated", ..) => strategy.rotated = word == "rotated",
             ("uncentred", ..) => strategy.centring = None,
             (_, "block", Ok(tokens)) => strategy.granularity = Granularity::Block(tokens),
             (_, "centred", Ok(tokens)) => strategy.centring = Some(tokens),
-            _ => return Err(format!("`{word}` is not tensor, blockN, asymmetric, (un)rotated, uncentred or centredN")),
+            _ => {
+                return Err(format!("`{word}` is not tensor, blockN, (a)symmetric, (un)rotated, uncentred or centredN"));
+            }
         }
     }
     Ok(Some(strategy))

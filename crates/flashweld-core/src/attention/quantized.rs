@@ -74,8 +74,8 @@ impl Strategy {
         centring: Some(Self::WHOLE_SEQUENCE),
         rotated: false,
     };
-    /// The default for 4 bits, which also needs the rotation.
-    pub const INT4: Self = Self { precision: Precision::Int4, rotated: true, ..Self::INT8 };
+    /// The default for 4 bits, which also needs the rotation and zero points.
+    pub const INT4: Self = Self { precision: Precision::Int4, symmetric: false, rotated: true, ..Self::INT8 };
 }
 
 /// A tensor's sizes with its strategy. Blocks count along the token axis, which in a packed tensor is all the sequences.
