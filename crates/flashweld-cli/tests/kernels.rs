@@ -191,7 +191,7 @@ fn attention_counts_visible_work() {
 #[test]
 fn the_backward_pass_counts_five_products() {
     let shape = "--backward --batch 2 --heads 4 --kv-heads 2 --head-dim 24/16 --length 100 --dropout 0.2";
-    let [given, exact] = ["", "--exact-forward"].map(|option| attention_lines(&format!("{shape} {option}")).remove(0));
+    let [given, exact] = ["", " --exact-forward"].map(|option| attention_lines(&format!("{shape}{option}")).remove(0));
     for line in [&given, &exact] {
         let [us, rate, error] = ["us", "tflop_per_s", "error"].map(|key| line[key].as_f64().unwrap());
         assert!((us * rate * 1e6 / (2.5 * 10_000.0 * 8.0 * 80.0) - 1.0).abs() < 1e-9, "{line}");
