@@ -19,11 +19,13 @@ pub enum Precision {
 
 impl Precision {
     /// The bits of a code.
+    #[inline]
     pub const fn bits(self) -> usize {
         if matches!(self, Self::Int8) { 8 } else { 4 }
     }
 
     /// The largest code. The smallest is one below its negative.
+    #[inline]
     pub const fn largest(self) -> i32 {
         (1 << (self.bits() - 1)) - 1
     }
@@ -72,8 +74,8 @@ impl Strategy {
         centring: Some(Self::WHOLE_SEQUENCE),
         rotated: false,
     };
-    /// The default for 4 bits, which also needs the rotation.
-    pub const INT4: Self = Self { precision: Precision::Int4, rotated: true, ..Self::INT8 };
+    /// The default for 4 bits, which also needs the rotation and zero points.
+    pub const INT4: Self = Self { precision: Precision::Int4, symmetric: false, rotated: true, ..Self::INT8 };
 }
 
 /// A tensor's sizes with its strategy. Blocks count along the token axis, which in a packed tensor is all the sequences.
@@ -115,6 +117,7 @@ impl QuantizedShape {
     }
 
     /// The centred blocks of one head of one batch entry, or 0.
+    #[inline]
     pub const fn centred_blocks(&self) -> usize {
         match self.strategy.centring {
             Some(each) => self.extent.tokens.div_ceil(each),

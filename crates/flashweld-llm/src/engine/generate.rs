@@ -19,7 +19,7 @@ pub enum Stop {
 impl Session<'_> {
     /// Draws up to `limit` tokens for each prompt, and gives each token to `accept` with its prompt's index, which is
     /// also its sequence's seed. When an answer ends, the next prompt takes its place. The session must be empty, and
-    /// is left so.
+    /// is left so. A bad prompt is refused before any is answered.
     pub fn generate(
         &mut self,
         prompts: &[impl AsRef<[u32]>],
@@ -27,6 +27,7 @@ impl Session<'_> {
         accept: impl FnMut(usize, u32) -> ControlFlow<()>,
     ) -> Result<Vec<Stop>> {
         ensure!(self.sequences.is_empty(), Error::Request("generating needs a session with no sequences".into()));
+        prompts.iter().try_for_each(|prompt| self.require_prompt(0, prompt.as_ref()))?;
         let mut stops = vec![Stop::Limit; prompts.len()];
         let outcome = if limit > 0 { self.answer(prompts, limit, accept, &mut stops) } else { Ok(()) };
         while let Some(unfinished) = self.sequences.last() {

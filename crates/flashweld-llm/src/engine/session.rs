@@ -87,8 +87,8 @@ impl<'a> Session<'a> {
     /// Appends tokens to a sequence, and draws the next one, from which its steps go on. A token that was drawn before
     /// and has not been through a step is dropped, so start with it to keep it.
     pub fn prompt(&mut self, sequence: SequenceId, tokens: &[u32]) -> Result<u32> {
-        ensure!(!tokens.is_empty(), Error::Request("the prompt is empty".into()));
-        let index = self.admit(sequence, tokens)?;
+        let index = self.index(sequence)?;
+        self.require_prompt(self.sequences[index].len, tokens)?;
         let finish = self.sizes.finish(self.sequences[index].len + tokens.len());
         self.append(index, tokens, Job::Fill, Some(finish), |_, _| Ok(()))?;
 
@@ -231,12 +231,22 @@ impl<'a> Session<'a> {
 
     /// Finds a sequence that can take these tokens.
     pub(super) fn admit(&self, sequence: SequenceId, tokens: &[u32]) -> Result<usize> {
-        let (index, vocabulary) = (self.index(sequence)?, self.runner.model.config.vocabulary);
+        let index = self.index(sequence)?;
+        self.require_fit(self.sequences[index].len, tokens).map(|()| index)
+    }
+
+    pub(super) fn require_prompt(&self, len: usize, tokens: &[u32]) -> Result<()> {
+        ensure!(!tokens.is_empty(), Error::Request("the prompt is empty".into()));
+        self.require_fit(len, tokens)
+    }
+
+    /// Refuses tokens that the model does not have, or that do not fit after `len` others.
+    fn require_fit(&self, len: usize, tokens: &[u32]) -> Result<()> {
+        let vocabulary = self.runner.model.config.vocabulary;
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(Error::Request(format!("token {id} is outside the model's vocabulary of {vocabulary}")));
         }
-        self.require_room(self.sequences[index].len + tokens.len())?;
-        Ok(index)
+        self.require_room(len + tokens.len())
     }
 
     fn index(&self, sequence: SequenceId) -> Result<usize> {
