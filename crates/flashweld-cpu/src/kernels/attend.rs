@@ -8,7 +8,7 @@
 //! A second step merges the splits in order. They depend on the sequence's positions alone, so its bits do not depend
 //! on the threads or on the other sequences.
 
-use std::{array::from_fn, ops::Range};
+use std::ops::Range;
 
 use flashweld_core::{
     kv::MAX_QUERIES,
@@ -59,6 +59,7 @@ impl<S: Simd> Attend<S> {
     }
 
     /// The pages of a sequence's bulk, and their splits.
+    #[inline(always)]
     fn bulk(&self, cache: &Cache<'_>, sequence: usize) -> (Range<usize>, usize) {
         let pages = cache.pages(sequence, Stretch::Bulk);
         (pages.clone(), pages.len().min(self.max_splits()))
@@ -112,7 +113,7 @@ impl<S: Simd> Attend<S> {
         states: &mut [Vector],
     ) {
         let (cache, Shape { heads, options, .. }) = (&batch.cache, &self.shape);
-        let (group, token_len) = (heads.group(), heads.group() * state_len(heads.dim));
+        let (group, token_len) = (self.shape.group, self.shape.group * state_len(heads.dim));
         let mut keys: [Range<usize>; MAX_QUERIES] = Default::default();
         keys.iter_mut()
             .zip(self.shape.tokens_of(sequence))
@@ -133,7 +134,8 @@ impl<S: Simd> Attend<S> {
                     None => states.fill([f32::NAN; LANES]),
                     Some(part) => {
                         let page = cache.page(stretch, part, next.unwrap_or(part), slots);
-                        if index == own.start {
+                        // 16-bit keys arrive sooner if they are asked for again.
+                        if tokens.start == 0 && (index == own.start || cache.is_plain(stretch)) {
                             cache.fetch(stretch, &page);
                         }
                         self.attend_page(&page, &queries[tokens.start * heads.widths()[0]..], states);
@@ -145,12 +147,16 @@ impl<S: Simd> Attend<S> {
 
     /// Takes a page into `states`, whose first row's query starts `queries`.
     fn attend_page(&self, page: &Page<'_>, queries: &[f32], states: &mut [Vector]) {
-        let (heads, state_len) = (self.shape.heads, state_len(page.dim));
-        let (scoring, group) = (Scoring { scale: self.scale, soft_cap: self.shape.options.soft_cap }, heads.group());
-        let mut rows = queries.chunks(heads.widths()[0]).flat_map(|token| token.chunks(page.dim).take(group));
+        let (Shape { heads, group, options, .. }, state_len) = (&self.shape, state_len(page.dim));
+        let scoring = Scoring { scale: self.scale, soft_cap: options.soft_cap };
+        let (mut token, mut head) = (0, 0);
         for states in states.chunks_mut(PASS_ROWS * state_len) {
-            let queries: [&[f32]; PASS_ROWS] = from_fn(|_| rows.next().unwrap_or_default());
-            page::attend(self.simd, scoring, page, &queries[..states.len() / state_len], states);
+            let (mut pass, mut rows): ([&[f32]; PASS_ROWS], _) = (Default::default(), 0);
+            while rows * state_len < states.len() {
+                (pass[rows], rows) = (&queries[(token * heads.query + head) * page.dim..][..page.dim], rows + 1);
+                (token, head) = if head + 1 < *group { (token, head + 1) } else { (token + 1, 0) };
+            }
+            page::attend(self.simd, scoring, page, &pass[..rows], states);
         }
     }
 
@@ -231,23 +237,26 @@ impl<S: Simd> Attend<S> {
         // SAFETY: nothing writes the workspace until the next batch.
         let states = unsafe { scratch.part(start, items * item_len) };
         let (outputs, sinks) = (views.write::<f32>(Role::Output), views.read::<f32>(Role::Sinks));
-        pool.split(head_count, most_splits * state_len * size_of::<Vector>(), |items| {
+        pool.split(head_count / group, group * most_splits * state_len * size_of::<Vector>(), |items| {
             for item in items {
-                let (token, head) = ((first_head + item) / query, item % query);
-                // SAFETY: only this thread has this head of this token.
-                let output = unsafe { outputs.part_mut((first_head + item) * dim, dim) };
+                let (token, kv_head) = (first_sequence * each + item / kv, item % kv);
+                // SAFETY: only this thread has this group of this token.
+                let output = unsafe { outputs.part_mut((first_head + item * group) * dim, group * dim) };
                 if !cache.sees_keys(token) {
                     output.fill(if cache.positions[token] == NO_POSITION { 0.0 } else { f32::NAN });
                     continue;
                 }
-                let (pair, row) =
-                    ((token / each - first_sequence) * kv + head / group, token % each * group + head % group);
-                let states = &states[pair * most_splits * item_len + row * state_len..];
+                let pair = (token / each - first_sequence) * kv + kv_head;
+                let states = &states[pair * most_splits * item_len + token % each * group * state_len..];
                 let splits = self.exact_splits() + self.bulk(&cache, token / each).1;
-                let sink = if options.sinks { sinks[head] } else { f32::NEG_INFINITY };
                 simd.vectorize(
                     #[inline(always)]
-                    || self.merge(states, item_len, splits, sink, output),
+                    || {
+                        for (row, output) in output.chunks_mut(dim).enumerate() {
+                            let sink = if options.sinks { sinks[kv_head * group + row] } else { f32::NEG_INFINITY };
+                            self.merge(&states[row * state_len..], item_len, splits, sink, output);
+                        }
+                    },
                 );
             }
         });

@@ -128,6 +128,12 @@ impl<'a> PageTable<'a> {
             .get(..=position as usize / PAGE_TOKENS)
     }
 
+    /// Whether a row has an entry for this position.
+    #[inline]
+    pub fn reaches(&self, position: u32) -> bool {
+        position as usize / PAGE_TOKENS < self.row_len
+    }
+
     /// An entry of a sequence's row, if the row is so long and the pool has that page.
     #[inline]
     pub fn page(&self, sequence: usize, entry: usize) -> Option<usize> {

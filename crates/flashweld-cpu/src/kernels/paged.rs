@@ -30,6 +30,8 @@ pub(super) struct Shape {
     pub tokens: usize,
     pub heads: Heads,
     pub options: DecodeOptions,
+    /// [`Heads::group`], whose division is too slow to do for each page.
+    pub group: usize,
     /// Those of the exact rows, and of the format itself.
     codings: [[Coding; 2]; 2],
 }
@@ -55,7 +57,7 @@ impl Shape {
     pub fn new(tokens: usize, heads: Heads, options: DecodeOptions) -> Self {
         let codings =
             [options.format.exact(), options.format].map(|format| [format.keys, format.values].map(Coding::new));
-        Self { tokens, heads, options, codings }
+        Self { tokens, heads, options, group: heads.group(), codings }
     }
 
     pub fn cache<'a>(&'a self, views: Views<'a>) -> Cache<'a> {
@@ -76,6 +78,7 @@ impl Shape {
     }
 
     /// The tokens of a sequence.
+    #[inline(always)]
     pub fn tokens_of(&self, sequence: usize) -> Range<usize> {
         sequence * self.options.sequence_tokens..(sequence + 1) * self.options.sequence_tokens
     }
@@ -83,12 +86,14 @@ impl Shape {
 
 impl<'a> Cache<'a> {
     /// Whether a token takes part, and is within its row of the table.
+    #[inline(always)]
     pub fn sees_keys(&self, token: usize) -> bool {
         let position = self.positions[token];
-        position != NO_POSITION && self.exact.table.pages(token, position).is_some()
+        position != NO_POSITION && self.exact.table.reaches(position)
     }
 
     /// The positions in a stretch that a token sees.
+    #[inline(always)]
     pub fn keys(&self, token: usize, stretch: Stretch) -> Range<usize> {
         if !self.sees_keys(token) {
             return 0..0;
@@ -105,6 +110,7 @@ impl<'a> Cache<'a> {
     }
 
     /// From the first to the last page of a stretch that any token of a sequence sees.
+    #[inline(always)]
     pub fn pages(&self, sequence: usize, stretch: Stretch) -> Range<usize> {
         let seen =
             self.shape.tokens_of(sequence).map(|token| self.keys(token, stretch)).filter(|keys| !keys.is_empty());
@@ -113,12 +119,14 @@ impl<'a> Cache<'a> {
     }
 
     /// The number, among all parts of its pools, of a KV head's part of a sequence's page. The pools may lack it.
+    #[inline(always)]
     pub fn locate(&self, sequence: usize, stretch: Stretch, page: usize, kv_head: usize) -> Option<usize> {
         let entry = page + usize::from(stretch == Stretch::Bulk && self.shape.options.format.is_coded());
         Some(self.pools(stretch).table.page(sequence, entry)? * self.shape.heads.kv + kv_head)
     }
 
     /// Some slots of a located part. `next` is the part that will probably be read after it.
+    #[inline(always)]
     pub fn page(&self, stretch: Stretch, part: usize, next: usize, slots: Range<usize>) -> Page<'a> {
         let (Pools { bytes, part_bytes, .. }, shape) = (self.pools(stretch), self.shape);
         let address = |side: usize, part: usize| bytes[side].as_ptr().wrapping_add(part * part_bytes[side]);
@@ -145,10 +153,13 @@ impl<'a> Cache<'a> {
         }
     }
 
-    fn is_plain(&self, stretch: Stretch) -> bool {
+    /// Whether both sides are 16-bit rows.
+    #[inline(always)]
+    pub fn is_plain(&self, stretch: Stretch) -> bool {
         stretch != Stretch::Bulk || !self.shape.options.format.is_coded()
     }
 
+    #[inline(always)]
     fn pools(&self, stretch: Stretch) -> &Pools<'a> {
         if stretch == Stretch::Open { &self.exact } else { &self.bulk }
     }
