@@ -75,7 +75,9 @@ fn strategy(text: &str) -> Result<Option<Strategy>, String> {
             (_, "block", Ok(tokens)) => strategy.granularity = Granularity::Block(tokens),
             (_, "centred", Ok(tokens)) => strategy.centring = Some(tokens),
             _ => {
-                return Err(format!("`{word}` is not tensor, blockN, (a)symmetric, (un)rotated, uncentred or centredN"));
+                return Err(format!(
+                    "`{word}` is not tensor, blockN, (a)symmetric, (un)rotated, uncentred or centredN"
+                ));
             }
         }
     }
