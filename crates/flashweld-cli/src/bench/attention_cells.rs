@@ -56,7 +56,7 @@ pub struct Cells {
     /// Time the backward pass, which counts as 2.5 times the work.
     #[arg(long, conflicts_with_all = ["algorithm", "quantized"])]
     pub backward: bool,
-    /// Time floats and then these strategies, quantizing included: int8 or int4, then any of -tensor, -blockN, -symmetric,
+    /// Time floats and then these strategies, quantizing included: int8 or int4, then any of -tensor, -blockN,
     /// -(a)symmetric, -(un)rotated, -uncentred and -centredN. A/B/C gives queries, keys and values one each, or `float`.
     /// With no list, it times a table of them.
     #[arg(
