@@ -32,6 +32,7 @@ impl Mode {
     /// From one strategy for the queries and the keys, or from one for each of two or three operands.
     pub fn quantized(text: &str) -> Result<Self, String> {
         let strategies = match text.split('/').map(strategy).collect::<Result<Vec<_>, _>>()?[..] {
+            _ if text == "int8" => [Some(Strategy::INT8_PAIR[0]), Some(Strategy::INT8_PAIR[1]), None],
             [both] => [both, both, None],
             [queries, keys] => [queries, keys, None],
             [queries, keys, values] => [queries, keys, values],

@@ -66,7 +66,7 @@ pub struct Strategy {
 impl Strategy {
     /// A centred block that holds any sequence.
     pub const WHOLE_SEQUENCE: usize = MAX_LENGTH;
-    /// The default for 8 bits: symmetric, with a scale for each row, and centred as a whole.
+    /// 8 bits for any operand: symmetric, with a scale for each row, and centred as a whole.
     pub const INT8: Self = Self {
         precision: Precision::Int8,
         granularity: Granularity::Row,
@@ -74,6 +74,10 @@ impl Strategy {
         centring: Some(Self::WHOLE_SEQUENCE),
         rotated: false,
     };
+    /// The default for 8-bit queries and keys, which is the fastest on a GPU: a row's scores with a block of keys need one
+    /// factor and nothing added.
+    pub const INT8_PAIR: [Self; 2] =
+        [Self { centring: None, ..Self::INT8 }, Self { granularity: Granularity::Block(CENTRED_STEP), ..Self::INT8 }];
     /// The default for 4 bits, which also needs the rotation and zero points.
     pub const INT4: Self = Self { precision: Precision::Int4, symmetric: false, rotated: true, ..Self::INT8 };
 }

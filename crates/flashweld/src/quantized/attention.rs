@@ -2,7 +2,8 @@ use flashweld_core::{attention::quantized::IntegerAttention, op::Op, operand::Ro
 
 use super::operands::{Operand, Routes, Totals};
 use crate::{
-    Attention, AttentionViews, Device, Element, Plan, Result, Strategy, Stream, ViewMut, Workspace, ops::require_dtype,
+    Attention, AttentionViews, Device, Element, Keys, Plan, Result, Strategy, Stream, ViewMut, Workspace,
+    ops::require_dtype,
 };
 
 /// [`Attention`] over the values that quantized operands stand for.
@@ -35,9 +36,11 @@ pub struct QuantizedAttention {
 }
 
 impl QuantizedAttention {
-    /// Queries and keys in [`Strategy::INT8`], and float values.
+    /// Queries and keys in [`Strategy::INT8_PAIR`], and float values. Packed keys get a scale each, which no two sequences share.
     pub const fn int8(attention: Attention) -> Self {
-        Self { attention, strategies: [Some(Strategy::INT8), Some(Strategy::INT8), None] }
+        let [queries, keys] = Strategy::INT8_PAIR;
+        let keys = if matches!(attention.keys, Keys::Packed(_)) { Strategy::INT8 } else { keys };
+        Self { attention, strategies: [Some(queries), Some(keys), None] }
     }
 
     /// Queries and keys in [`Strategy::INT4`], and float values.

@@ -52,7 +52,7 @@ pub(super) const CONVERSIONS: [(Dtype, usize, Strategy); 11] = [
     (BF16, 512, rotated(asymmetric(Int8, Tensor, WHOLE))),
 ];
 
-pub(super) const DEFAULT_8: Quantized = (PLAIN, [INT8, INT8, None]);
+pub(super) const DEFAULT_8: Quantized = (PLAIN, pair(Strategy::INT8_PAIR[0], Strategy::INT8_PAIR[1]));
 pub(super) const DEFAULT_4: Quantized = (Variant(BF16, [128, 128], [On, On], &[Causal, LogSumExp]), [INT4, INT4, None]);
 pub(super) const NARROW_8: Quantized = (PLAIN_F16, [INT8, INT8, None]);
 pub(super) const NARROW_4: Quantized = (CAUSAL, [INT4, INT4, None]);
@@ -62,8 +62,9 @@ const fn pair(queries: Strategy, keys: Strategy) -> Strategies {
     [Some(queries), Some(keys), None]
 }
 
-pub(super) const TABLE: [Quantized; 12] = [
+pub(super) const TABLE: [Quantized; 13] = [
     DEFAULT_8,
+    (Variant(F16, [64, 64], [On, On], &[Causal, Boolean, Sinks, LogSumExp]), DEFAULT_8.1),
     DEFAULT_4,
     NARROW_8,
     NARROW_4,
