@@ -1,6 +1,10 @@
 //! Runs the kernels on Vulkan and Metal, through CubeCL's wgpu runtime.
 
-use std::{any::Any, fmt::Display, sync::Arc};
+use std::{
+    any::Any,
+    fmt::Display,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 use cubecl::{
     Device,
@@ -46,7 +50,7 @@ pub fn open(kind: DeviceKind) -> Result<Arc<dyn Backend>> {
 
 /// A GPU behind wgpu. All its queues share one stream of CubeCL's, so work runs in the order that it was enqueued.
 pub struct Portable {
-    client: Client,
+    client: SharedClient,
     info: DeviceInfo,
     target: Target,
     shaders: Kernels<Shader>,
@@ -61,10 +65,21 @@ struct Shader {
     properties: (Arc<DeviceProperties>, Arc<TargetProperties>),
 }
 
+/// One thread at a time uses the client, and keeps it while it waits. If a wait of over a second meets another thread's
+/// submission, an assertion in wgpu 30 can end CubeCL's polling thread, after which nothing completes.
+#[derive(Clone)]
+struct SharedClient(Arc<Mutex<Client>>);
+
+impl SharedClient {
+    fn lock(&self) -> MutexGuard<'_, Client> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
 struct Allocation(Handle);
 
 struct Submitter {
-    client: Client,
+    client: SharedClient,
     alignment: usize,
 }
 
@@ -108,7 +123,7 @@ impl Portable {
             );
             return Err(Error::Unusable { device: info.to_string(), reason });
         }
-        Ok(Self { client, info, target, shaders: Kernels::default() })
+        Ok(Self { client: SharedClient(Arc::new(Mutex::new(client))), info, target, shaders: Kernels::default() })
     }
 
     /// What kernels may assume of it.
@@ -119,15 +134,18 @@ impl Portable {
     /// Compiles the kernels of a schedule.
     pub fn compile(&self, schedule: Schedule) -> Result<Arc<dyn Kernel>> {
         self.shaders.plan(schedule, |program| {
-            let properties = (self.client.properties_shared(), self.client.target_properties_shared());
+            let properties = {
+                let client = self.client.lock();
+                (client.properties_shared(), client.target_properties_shared())
+            };
             let (_, arguments) = define(&**program, properties.0.clone(), (*properties.1).clone());
             let key = format!("{program:?}").into();
             let shader = Shader { program: program.clone(), key, arguments: arguments.into(), properties };
             // CubeCL compiles at the first launch. With no cubes in its settings, a kernel ends at once.
-            let unused: Vec<_> = shader.arguments.iter().map(|_| self.client.empty(256)).collect();
-            shader.launch(&self.client, &[0; SETTINGS], 1, unused.iter().cloned());
+            let unused: Vec<_> = shader.arguments.iter().map(|_| self.client.lock().empty(256)).collect();
+            shader.launch(&self.client.lock(), &[0; SETTINGS], 1, unused.iter().cloned());
             let refused = |error| Error::Compile { kernel: program.name().into(), log: format!("{error}") };
-            block_on(self.client.sync_buffers(&unused)).map_err(refused)?;
+            block_on(self.client.lock().sync_buffers(&unused)).map_err(refused)?;
             Ok(shader)
         })
     }
@@ -149,8 +167,8 @@ impl Backend for Portable {
         }
         let mut contents = vec![0; bytes.max(1).next_multiple_of(self.info.alignment)];
         fill(&mut contents[..bytes]);
-        let handle = self.client.create(Bytes::from_bytes_vec(contents));
-        self.client.check([&handle]).map_err(|_| out_of_memory(None))?;
+        let handle = self.client.lock().create(Bytes::from_bytes_vec(contents));
+        self.client.lock().check([&handle]).map_err(|_| out_of_memory(None))?;
         Ok(Arc::new(Allocation(handle)))
     }
 
@@ -226,7 +244,7 @@ impl Submitter {
     }
 
     fn fetch(&self, handle: Handle) -> Result<Bytes> {
-        self.client.read_one(handle).map_err(|error| failed("reading a buffer", error))
+        self.client.lock().read_one(handle).map_err(|error| failed("reading a buffer", error))
     }
 }
 
@@ -236,7 +254,7 @@ impl Queue for Submitter {
             for (launch, shader) in launches::<Shader>(call) {
                 let spans = shader.arguments.iter().map(|argument| launch.span(argument.role, &call.operands));
                 let buffers = spans.map(|span| handle_of(&span, span.offset, span.offset + span.bytes));
-                shader.launch(&self.client, &launch.settings, launch.cubes(), buffers);
+                shader.launch(&self.client.lock(), &launch.settings, launch.cubes(), buffers);
             }
         }
         Ok(())
@@ -249,12 +267,12 @@ impl Queue for Submitter {
         let word = cubecl::wgpu::wgpu::COPY_BUFFER_ALIGNMENT as usize;
         if target.offset.is_multiple_of(word) && target.bytes.is_multiple_of(word) {
             let handle = handle_of(target, target.offset, target.offset + target.bytes);
-            self.client.write(&handle, Bytes::from_bytes_vec(source.to_vec()));
+            self.client.lock().write(&handle, Bytes::from_bytes_vec(source.to_vec()));
         } else {
             let (handle, within) = self.around(target);
             let mut contents = self.fetch(handle.clone())?.to_vec();
             contents[within..][..source.len()].copy_from_slice(source);
-            self.client.write(&handle, Bytes::from_bytes_vec(contents));
+            self.client.lock().write(&handle, Bytes::from_bytes_vec(contents));
         }
         Ok(())
     }
@@ -278,6 +296,6 @@ impl Queue for Submitter {
     }
 
     fn synchronize(&self) -> Result<()> {
-        block_on(self.client.sync()).map_err(|error| failed("synchronizing", error))
+        block_on(self.client.lock().sync()).map_err(|error| failed("synchronizing", error))
     }
 }
