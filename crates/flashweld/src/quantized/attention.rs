@@ -1,6 +1,9 @@
 use flashweld_core::{attention::quantized::IntegerAttention, op::Op, operand::Role};
 
-use super::operands::{Operand, Routes, Totals};
+use super::{
+    QuantizedPlan,
+    operands::{Operand, Routes, Totals},
+};
 use crate::{
     Attention, AttentionViews, Device, Element, Plan, Result, Strategy, Stream, ViewMut, Workspace, ops::require_dtype,
 };
@@ -59,41 +62,15 @@ impl QuantizedAttention {
             Some(strategies) => Op::IntegerAttention(IntegerAttention { attention, strategies }),
             None => Op::Attention(attention),
         };
-        let attend = totals.add("attend", Plan::new(device, (), &op)?);
-        Ok(QuantizedAttentionPlan { descriptor: self, routes, attend, totals })
+        let kernels = totals.add("attend", Plan::new(device, (), &op)?);
+        Ok(QuantizedPlan { descriptor: self, routes, kernels, totals })
     }
 }
 
-/// A [`QuantizedAttention`] with its compiled kernels. Like a [`Plan`], any number of threads and streams can run it.
-#[derive(Clone)]
-pub struct QuantizedAttentionPlan {
-    descriptor: QuantizedAttention,
-    routes: Routes,
-    attend: Plan<()>,
-    totals: Totals,
-}
+/// A [`QuantizedAttention`] with its compiled kernels.
+pub type QuantizedAttentionPlan = QuantizedPlan<QuantizedAttention, Plan<()>>;
 
 impl QuantizedAttentionPlan {
-    /// What was planned.
-    pub fn descriptor(&self) -> &QuantizedAttention {
-        &self.descriptor
-    }
-
-    /// The kernel of each step, one to a line.
-    pub fn explain(&self) -> String {
-        self.totals.steps.join("\n")
-    }
-
-    /// The kernel launches of a run whose operands are all given as floats.
-    pub fn launches(&self) -> usize {
-        self.totals.launches
-    }
-
-    /// The size of the [`Workspace`] that a run needs, which has room to quantize every operand that has a strategy.
-    pub fn workspace_bytes(&self) -> usize {
-        self.totals.workspace_bytes()
-    }
-
     /// Quantizes the operands that need it, and attends.
     pub fn run<T: Element>(
         &self,
@@ -104,7 +81,7 @@ impl QuantizedAttentionPlan {
         let (mut workspace, room) = self.totals.divide(workspace)?;
         let operands = [views.queries, views.keys, views.values];
         let ready = self.routes.run(stream, operands, room.as_view(), &mut workspace)?;
-        let mut binder = self.attend.bind();
+        let mut binder = self.kernels.bind();
         require_dtype::<T>(&binder, self.descriptor.attention.dtype)?;
         for ((index, role), ready) in (0..).zip([Role::Input, Role::Keys, Role::Values]).zip(ready) {
             match ready.codes {

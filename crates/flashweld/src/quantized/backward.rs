@@ -1,5 +1,5 @@
 use super::{
-    QuantizedAttention,
+    QuantizedAttention, QuantizedPlan,
     operands::{Operand, Routes, Slot, Totals},
 };
 use crate::{
@@ -43,42 +43,22 @@ impl QuantizedBackward {
         }
         let gradients = Plan::attention_backward(device, AttentionBackward { forward, ..self.backward })?;
         let gradients = totals.add("gradients", gradients);
-        Ok(QuantizedBackwardPlan { descriptor: self, routes, again, gradients, totals })
+        Ok(QuantizedPlan { descriptor: self, routes, kernels: FloatPasses { again, gradients }, totals })
     }
 }
 
-/// A [`QuantizedBackward`] with its compiled kernels. Like a [`Plan`], any number of threads and streams can run it.
+/// A [`QuantizedBackward`] with its compiled kernels.
+pub type QuantizedBackwardPlan = QuantizedPlan<QuantizedBackward, FloatPasses>;
+
+/// What runs on the dequantized operands.
 #[derive(Clone)]
-pub struct QuantizedBackwardPlan {
-    descriptor: QuantizedBackward,
-    routes: Routes,
-    /// The forward pass over the dequantized operands, with the places of its output and its log-sum-exp.
+pub struct FloatPasses {
+    /// The forward pass, with the places of its output and its log-sum-exp.
     again: Option<(Plan<Attention>, [Slot; 2])>,
     gradients: Plan<AttentionBackward>,
-    totals: Totals,
 }
 
 impl QuantizedBackwardPlan {
-    /// What was planned.
-    pub fn descriptor(&self) -> &QuantizedBackward {
-        &self.descriptor
-    }
-
-    /// The kernel of each step, one to a line.
-    pub fn explain(&self) -> String {
-        self.totals.steps.join("\n")
-    }
-
-    /// The kernel launches of a run whose operands are all given as floats.
-    pub fn launches(&self) -> usize {
-        self.totals.launches
-    }
-
-    /// The size of the [`Workspace`] that a run needs.
-    pub fn workspace_bytes(&self) -> usize {
-        self.totals.workspace_bytes()
-    }
-
     /// Writes the gradients. Floats that have a strategy are quantized as the forward pass did it.
     pub fn run<T: Element>(
         &self,
@@ -90,7 +70,7 @@ impl QuantizedBackwardPlan {
         let room = room.as_view();
         let inputs = self.routes.run(stream, views.inputs, room, &mut workspace)?.map(|ready| ready.floats);
         let BackwardViews { extras, mut output, mut log_sum_exp, output_gradient, .. } = views;
-        if let Some((plan, slots)) = &self.again {
+        if let Some((plan, slots)) = &self.kernels.again {
             (output, log_sum_exp) = (slots[0].of(room)?.cast(), slots[1].of(room)?.cast());
             let views = AttentionViews::new(inputs, output.assume_exclusive());
             let log_sum_exp = Some(log_sum_exp.assume_exclusive());
@@ -98,6 +78,10 @@ impl QuantizedBackwardPlan {
         }
         let BackwardViews { gradients, bias_gradient, sink_gradient, .. } = views;
         let views = BackwardViews::new(inputs, (output, log_sum_exp), output_gradient, gradients);
-        self.gradients.run(stream, BackwardViews { extras, bias_gradient, sink_gradient, ..views }, &mut workspace)
+        self.kernels.gradients.run(
+            stream,
+            BackwardViews { extras, bias_gradient, sink_gradient, ..views },
+            &mut workspace,
+        )
     }
 }

@@ -8,7 +8,7 @@ use flashweld_core::{
     turbo,
 };
 
-use super::{Layout, Quantized, Routine, RowBuffer, Stored, Views};
+use super::{Layout, Quantized, Routine, Stored, Views};
 use crate::{pool::Pool, simd::Simd};
 
 pub(super) struct Dequantize<S, T> {
@@ -28,27 +28,21 @@ impl<S: Simd, T: Stored> Routine for Dequantize<S, T> {
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
         let (tensor, output) = (Quantized::new(layout, views, 0), views.write::<T>(Role::Output));
-        let [tokens, token_bytes] = layout.tokens();
-        pool.split(tokens, token_bytes, |tokens| {
-            simd.vectorize(
-                #[inline(always)]
-                || {
-                    let row = &mut RowBuffer::default().0[..layout.vectors()];
-                    for token in tokens {
-                        for place in layout.heads(token) {
-                            tensor.restored(simd, place, row);
-                            if layout.0.strategy.rotated {
-                                turbo::transform(row.as_flattened_mut(), true);
-                            }
-                            // SAFETY: a valid op's rows do not overlap, and only this thread has this token.
-                            let output = unsafe { output.part_mut(place.start(strides), layout.0.extent.dim) };
-                            for (output, &lanes) in output.as_chunks_mut().0.iter_mut().zip(&*row) {
-                                *output = T::narrow(lanes);
-                            }
-                        }
-                    }
-                },
-            );
-        });
+        layout.each_row(
+            simd,
+            pool,
+            #[inline(always)]
+            |place, row| {
+                tensor.restored(simd, place, row);
+                if layout.0.strategy.rotated {
+                    turbo::transform(row.as_flattened_mut(), true);
+                }
+                // SAFETY: a valid op's rows do not overlap, and only this thread has this token.
+                let output = unsafe { output.part_mut(place.start(strides), layout.0.extent.dim) };
+                for (output, &lanes) in output.as_chunks_mut().0.iter_mut().zip(&*row) {
+                    *output = T::narrow(lanes);
+                }
+            },
+        );
     }
 }

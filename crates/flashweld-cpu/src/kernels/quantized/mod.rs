@@ -18,7 +18,10 @@ use half::{bf16, f16};
 
 use self::{dequantize::Dequantize, quantize::Quantize};
 use super::{Routine, attention::Stored, operands::Views, page::Vector};
-use crate::simd::{LANES, Simd, padded};
+use crate::{
+    pool::Pool,
+    simd::{LANES, Simd, padded},
+};
 
 /// The codes that a vector of bytes holds.
 pub(super) const VECTOR_CODES: usize = 4 * LANES;
@@ -127,18 +130,28 @@ impl Layout {
         }
     }
 
-    /// The rows of a token, which counts over the whole batch.
-    #[inline(always)]
-    fn heads(&self, token: usize) -> impl Iterator<Item = Place> + use<> {
-        let extent = self.0.extent;
-        let (batch, token) = (token / extent.tokens, token % extent.tokens);
-        (0..extent.heads).map(move |head| Place { batch, token, head })
+    /// About the bytes that converting a token touches.
+    fn token_bytes(&self) -> usize {
+        self.0.extent.heads * self.0.extent.dim * size_of::<f32>()
     }
 
-    /// The tokens of the whole batch, and about the bytes that converting one touches.
-    fn tokens(&self) -> [usize; 2] {
+    /// Has some thread call `visit` once for each row, with room for its floats.
+    fn each_row<S: Simd>(self, simd: S, pool: &mut Pool, visit: impl Fn(Place, &mut [Vector]) + Sync) {
         let extent = self.0.extent;
-        [extent.batch * extent.tokens, extent.heads * extent.dim * size_of::<f32>()]
+        pool.split(extent.batch * extent.tokens, self.token_bytes(), |items| {
+            simd.vectorize(
+                #[inline(always)]
+                || {
+                    let row = &mut RowBuffer::default().0[..self.vectors()];
+                    for item in items {
+                        let (batch, token) = (item / extent.tokens, item % extent.tokens);
+                        for head in 0..extent.heads {
+                            visit(Place { batch, token, head }, row);
+                        }
+                    }
+                },
+            );
+        });
     }
 
     /// Some of a row's codes from vector `index` on, each as a byte with the [bias](Self::bias) added.

@@ -16,7 +16,7 @@ use flashweld_core::{
     turbo,
 };
 
-use super::{Layout, Place, Routine, RowBuffer, Stored, Vector, Views};
+use super::{Layout, Place, Routine, Stored, Vector, Views};
 use crate::{
     kernels::operands::{Target, scratch_bytes},
     pool::Pool,
@@ -98,7 +98,7 @@ impl<S: Simd, T: Stored> Quantize<S, T> {
     unsafe fn find_means(&self, input: &[T], each: usize, [sums, means]: [Target<'_, Vector>; 2], pool: &mut Pool) {
         let Self { simd, layout, .. } = *self;
         let (vectors, heads) = (layout.vectors(), layout.0.extent.heads);
-        pool.split(self.runs() / heads, CENTRED_STEP * layout.tokens()[1], |runs| {
+        pool.split(self.runs() / heads, CENTRED_STEP * layout.token_bytes(), |runs| {
             simd.vectorize(
                 #[inline(always)]
                 || {
@@ -140,36 +140,30 @@ impl<S: Simd, T: Stored> Quantize<S, T> {
     }
 
     /// Calls `visit` with each row, rotated and centred, and with its bounds.
-    fn each_row(
+    fn each_centred(
         &self,
         (input, means): (&[T], &[Vector]),
         pool: &mut Pool,
         visit: impl Fn(Place, &[Vector], Bounds) + Sync,
     ) {
         let Self { simd, layout, .. } = *self;
-        let [tokens, token_bytes] = layout.tokens();
-        pool.split(tokens, token_bytes, |tokens| {
-            simd.vectorize(
-                #[inline(always)]
-                || {
-                    let row = &mut RowBuffer::default().0[..layout.vectors()];
-                    for token in tokens {
-                        for place in layout.heads(token) {
-                            for (lanes, &elements) in row.iter_mut().zip(self.input_row(input, place)) {
-                                *lanes = simd.lanes(T::widen(simd, elements));
-                            }
-                            if layout.0.strategy.rotated {
-                                turbo::transform(row.as_flattened_mut(), false);
-                            }
-                            for (lanes, mean) in row.iter_mut().zip(layout.mean(means, place)) {
-                                *lanes = simd.lanes(simd.sub(simd.load(lanes), simd.load(mean)));
-                            }
-                            visit(place, row, bounds(simd, row));
-                        }
-                    }
-                },
-            );
-        });
+        layout.each_row(
+            simd,
+            pool,
+            #[inline(always)]
+            |place, row| {
+                for (lanes, &elements) in row.iter_mut().zip(self.input_row(input, place)) {
+                    *lanes = simd.lanes(T::widen(simd, elements));
+                }
+                if layout.0.strategy.rotated {
+                    turbo::transform(row.as_flattened_mut(), false);
+                }
+                for (lanes, mean) in row.iter_mut().zip(layout.mean(means, place)) {
+                    *lanes = simd.lanes(simd.sub(simd.load(lanes), simd.load(mean)));
+                }
+                visit(place, row, bounds(simd, row));
+            },
+        );
     }
 
     /// Writes the scales that several rows share, from the bounds of each row.
@@ -256,11 +250,11 @@ impl<S: Simd, T: Stored> Routine for Quantize<S, T> {
         if self.shares_scales() {
             let all = views.scratch::<Bounds>();
             // SAFETY: each row is visited once.
-            self.each_row(rows, pool, |place, _, bounds| unsafe { all.set(layout.row(place), bounds) });
+            self.each_centred(rows, pool, |place, _, bounds| unsafe { all.set(layout.row(place), bounds) });
             // SAFETY: the bounds are done, and no other step is under way.
             unsafe { self.share_scales(all.part(0, layout.0.rows()), grids, pool) };
         }
-        self.each_row(
+        self.each_centred(
             rows,
             pool,
             #[inline(always)]
