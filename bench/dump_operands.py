@@ -9,8 +9,8 @@ import struct
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+import torch  # type: ignore[import-not-found, unused-ignore]
+import transformers  # type: ignore[import-not-found, unused-ignore]
 
 
 def main() -> None:
@@ -21,7 +21,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=2048)
     args = parser.parse_args()
 
-    ids = AutoTokenizer.from_pretrained(args.model)(args.text.read_text(encoding="utf-8")).input_ids[: args.tokens]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    ids = tokenizer(args.text.read_text(encoding="utf-8")).input_ids[: args.tokens]
     layers: list[list[torch.Tensor]] = []
 
     def record(_: Any, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *__: Any, **___: Any) -> tuple[Any, None]:
@@ -29,8 +30,10 @@ def main() -> None:
         output = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return output.transpose(1, 2), None
 
-    AttentionInterface.register("record", record)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, attn_implementation="record")
+    transformers.AttentionInterface.register("record", record)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=torch.float32, attn_implementation="record"
+    )
     with torch.no_grad():
         model.model(torch.tensor([ids]))
 
