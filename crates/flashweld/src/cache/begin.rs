@@ -126,6 +126,7 @@ impl KvCache {
         }
         self.prepare(stream, step)?;
         (self.uploaded, self.staged_layer) = (None, None);
+        self.layers.iter_mut().for_each(|layer| layer.is_written = false);
         for (index, moves) in moves.iter().enumerate() {
             self.recode(stream, index, Recoding::Decode, &moves.reopened)?;
             self.copy(stream, index, &moves.unshared)?;

@@ -3,11 +3,12 @@
 use flashweld_core::{
     kv::MAX_QUERIES,
     op::{MAX_JOBS, MAX_TOKENS},
+    operand::MAX_ELEMENTS,
     require,
 };
 
 use super::OP;
-use crate::{Heads, KvFormat, PAGE_TOKENS, Result};
+use crate::{Heads, KvFormat, PAGE_TOKENS, Result, Side};
 
 const MAX_LAYERS: usize = 1 << 12;
 const MAX_SEQUENCES: usize = 1 << 16;
@@ -83,7 +84,22 @@ impl CacheConfig {
         within("sequences", self.sequences, MAX_SEQUENCES)?;
         within("tokens of context", self.context, MAX_CONTEXT)?;
         within("tokens in a chunk", self.chunk_tokens, MAX_TOKENS)?;
-        within("pages", self.pages, MAX_PAGES)
+        within("pages", self.pages, MAX_PAGES)?;
+        let counted = self.windows.iter().map(|&window| self.pool_pages(window)).fold(0, usize::max);
+        for (format, pages) in [(self.format, counted), (self.format.exact(), self.exact_pages())] {
+            let bytes = Side::BOTH.map(|side| format.page_bytes(side, self.heads).saturating_mul(pages));
+            require!(
+                OP,
+                bytes.iter().all(|bytes| bytes / size_of::<u16>() <= MAX_ELEMENTS),
+                "a layer's keys, and its values, must each take under 8 GiB, and {pages} pages of {format} do not"
+            );
+        }
+        Ok(())
+    }
+
+    /// The exact pages that each layer of a coded cache has besides its capacity.
+    pub(super) fn exact_pages(&self) -> usize {
+        if self.format.is_coded() { 2 * self.sequences } else { 0 }
     }
 
     /// The pages that the layers with this window allocate.

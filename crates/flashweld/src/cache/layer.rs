@@ -69,7 +69,7 @@ impl KvCache {
     }
 
     /// Attends from each token of the step to its sequence's keys up to its own, once the layer has been written. In
-    /// a prompt chunk of a coded cache, a layer must attend before the next is written.
+    /// a prompt chunk of a coded cache, a layer is written once, and must attend before the next is.
     pub fn attend(
         &mut self,
         stream: &Stream,
@@ -123,7 +123,14 @@ impl KvCache {
         layer: usize,
         project: impl FnOnce(KvOutput<'_>, View<'_, u32>, &mut Buffer<u8>) -> Result<()>,
     ) -> Result<()> {
-        let (step, Layer { exact, coded, .. }, Scratch { staging, converted }) = self.enter(stream, plan, layer)?;
+        let (step, Layer { exact, coded, is_written, .. }, Scratch { staging, converted }) =
+            self.enter(stream, plan, layer)?;
+        // The first write may reuse the page that the chunk's earlier tokens are loaded from.
+        require!(
+            OP,
+            !(plan.route.is_staged() && *is_written) || stream.is_capturing(),
+            "in a prompt chunk of a coded cache, layer {layer} can be written only once"
+        );
         step.recode(&step.plan.load, Table::Loaded, exact, staging)?;
         let written = if plan.route.is_staged() { &mut *staging } else { &mut *exact };
         let ([keys, values], page_table) = (written.views_mut(), step.table(Table::Exact)?);
@@ -132,6 +139,7 @@ impl KvCache {
             step.recode(&step.plan.close, Table::Closed, written, coded)?;
         }
         step.recode(&step.plan.save, Table::Saved, staging, exact)?;
+        *is_written |= !stream.is_capturing();
         self.staged_layer = Some(layer);
         Ok(())
     }

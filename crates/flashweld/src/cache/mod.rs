@@ -91,6 +91,8 @@ struct Layer {
     group: usize,
     exact: PoolPair,
     coded: Option<PoolPair>,
+    /// Whether it has been written since pages were last placed.
+    is_written: bool,
 }
 
 /// What the layers with the same window share.
@@ -113,11 +115,11 @@ impl KvCache {
             }
             let counted = PoolPair::new(device, format, heads, config.pool_pages(window))?;
             let (exact, coded) = if format.is_coded() {
-                (PoolPair::new(device, format.exact(), heads, 2 * sequences)?, Some(counted))
+                (PoolPair::new(device, format.exact(), heads, config.exact_pages())?, Some(counted))
             } else {
                 (counted, None)
             };
-            layers.push(Layer { group, exact, coded });
+            layers.push(Layer { group, exact, coded, is_written: false });
         }
         let (recoders, job_words) = begin::recoders(device, &config)?;
         Ok(Self {

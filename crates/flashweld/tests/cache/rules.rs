@@ -100,6 +100,8 @@ fn meaningless_caches_are_refused() {
         (CacheConfig { heads: Heads { dim: 24, ..HEADS }, ..good.clone() }, "multiple of 16 for tq4"),
         (CacheConfig { windows: vec![Some(0)], ..good.clone() }, "at least one key"),
         (CacheConfig { sequences: 0, ..good.clone() }, "sequences"),
+        (CacheConfig { pages: 1 << 21, format: KvFormat::F16, ..good.clone() }, "under 8 GiB"),
+        (CacheConfig { sequences: 1 << 15, heads: Heads { dim: 512, ..HEADS }, ..good.clone() }, "under 8 GiB"),
         (CacheConfig { pages: usize::MAX, format: KvFormat::F16, ..good }, "pages"),
     ] {
         assert_refused(KvCache::new(&device, config), cause);
@@ -134,6 +136,8 @@ fn meaningless_steps_are_refused() {
     (0..2).for_each(|layer| cache.append(stream, &plan, layer, [keys.view(); 2]).unwrap());
     let views = AttendViews { queries: queries.view(), sinks: None, output: output.view_mut() };
     assert_refused(cache.attend(stream, &plan, 0, views, &mut workspace), "right after it is written");
+    assert_refused(cache.append(stream, &plan, 0, [keys.view(); 2]), "only once");
+    assert_refused(cache.reserve(stream, 1 << 23), "under 8 GiB");
     cache.reserve(stream, 9).unwrap();
     assert_refused(cache.append(stream, &plan, 0, [keys.view(); 2]), "plan again");
 }
