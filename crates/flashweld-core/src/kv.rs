@@ -198,9 +198,6 @@ impl DecodeOptions {
         require!(op, (1..=MAX_QUERIES).contains(&each), "a sequence must have 1 to {MAX_QUERIES} queries, not {each}");
         require!(op, tokens.is_multiple_of(each), "{tokens} tokens do not make sequences of {each} each");
         require!(op, self.window != Some(0), "the window must hold at least one key");
-        if let Some(cap) = self.soft_cap {
-            require!(op, cap.is_normal() && cap > 0.0, "the soft cap must be positive, not {cap}");
-        }
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ use crate::{
     attention::{
         Attention, AttentionBackward, Dtype, MAX_LENGTH, Strides,
         quantized::{IntegerAttention, QuantizedShape},
+        validate_scoring,
     },
     kv::{DecodeOptions, KvFormat, Recoding, validate_transform},
     layout::GROUP_CODES,
@@ -385,7 +386,7 @@ impl Op {
             }
             Self::Attend { heads, scale, options, .. } => {
                 options.validate(op, tokens, heads)?;
-                require!(op, scale.is_finite(), "the scale must be finite, not {scale}");
+                validate_scoring(op, scale, options.soft_cap)?;
             }
             Self::Recode { jobs, heads, format, recoding } => {
                 format.validate(op, heads)?;

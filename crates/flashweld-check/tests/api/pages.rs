@@ -18,7 +18,7 @@ fn meaningless_descriptors_name_their_fault() {
         (DecodeOptions { sequence_tokens: 0, ..TQ4 }, 64, "1 to 16 queries, not 0"),
         (DecodeOptions { sequence_tokens: 4, ..TQ4 }, 64, "6 tokens do not make sequences of 4"),
         (DecodeOptions { window: Some(0), ..TQ4 }, 64, "at least one key"),
-        (DecodeOptions { soft_cap: Some(-1.0), ..TQ4 }, 64, "must be positive, not -1"),
+        (DecodeOptions { soft_cap: Some(-1.0), ..TQ4 }, 64, "soft cap must be positive"),
     ] {
         let attention = DecodeAttention { options, ..DecodeAttention::new(Heads { dim, ..HEADS }, 6) };
         assert_descriptor_error(attention.plan(device), words);

@@ -396,15 +396,7 @@ impl Attention {
             "{} queries of {heads} heads are past the limit of 2²⁸ rows",
             self.total_queries()
         );
-        let scale = self.score_scale();
-        require!(OP, scale.abs() <= MAX_FACTOR, "the scale must be finite and within ±{MAX_FACTOR:e}, not {scale:e}");
-        if let Some(cap) = self.soft_cap {
-            require!(
-                OP,
-                (MAX_FACTOR.recip()..=MAX_FACTOR).contains(&cap),
-                "the soft cap must be positive and at most {MAX_FACTOR:e}, or `None`, not {cap:e}"
-            );
-        }
+        validate_scoring(OP, self.score_scale(), self.soft_cap)?;
         if let Some(chance) = self.dropout {
             require!(OP, (0.0..1.0).contains(&chance), "the chance of dropout must be from 0 to below 1, not {chance}");
         }
@@ -438,4 +430,16 @@ impl Attention {
         );
         Ok(())
     }
+}
+
+pub(crate) fn validate_scoring(op: &'static str, scale: f32, soft_cap: Option<f32>) -> Result<()> {
+    require!(op, scale.abs() <= MAX_FACTOR, "the scale must be finite and within ±{MAX_FACTOR:e}, not {scale:e}");
+    if let Some(cap) = soft_cap {
+        require!(
+            op,
+            (MAX_FACTOR.recip()..=MAX_FACTOR).contains(&cap),
+            "the soft cap must be positive and at most {MAX_FACTOR:e}, or `None`, not {cap:e}"
+        );
+    }
+    Ok(())
 }

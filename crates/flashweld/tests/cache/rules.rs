@@ -120,6 +120,8 @@ fn meaningless_steps_are_refused() {
     assert_refused(cache.begin(stream, step, &[(b, 1), (b, 1)]), "given twice");
     assert_refused(cache.begin(stream, step, &[(b, 1), (a, 3)]), "the step is for 6");
     assert_refused(cache.plan(CacheStep::new(2, 17, 100)), "takes one sequence");
+    assert_refused(cache.plan(CacheStep { soft_cap: Some(f32::MAX), ..step }), "the soft cap");
+    assert_refused(cache.plan(CacheStep { scale: Some(1e30), ..step }), "the scale");
     assert_refused(cache.revisit(stream, CacheStep::new(1, 1, 6), &[b]), "is empty");
     assert_refused(stream.capture(|| cache.begin(stream, step, &[(b, 1)])), "outside a graph");
     assert_eq!((cache.len(a), cache.len(b)), (Ok(4), Ok(0)));
