@@ -73,7 +73,8 @@ impl Sample {
 }
 
 fn strategies() -> Vec<(String, [Option<Strategy>; 3])> {
-    let mut rows = vec![("bf16".into(), [None; 3])];
+    let [queries, keys] = Strategy::INT8_PAIR;
+    let mut rows = vec![("bf16".into(), [None; 3]), ("The 8-bit default".into(), [Some(queries), Some(keys), None])];
     for (name, default) in [("INT8", Strategy::INT8), ("INT4", Strategy::INT4)] {
         let changes = [
             ("", default),

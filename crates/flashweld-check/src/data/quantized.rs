@@ -22,11 +22,11 @@ impl HostQuantized {
         Self { shape, codes: vec![0x99; shape.code_bytes()], scales, zero_points, means }
     }
 
-    /// Any codes, the smallest too, which stand for elements whose size is about 1.
+    /// Any codes, the smallest too, and scales of either sign, which stand for elements whose size is about 1.
     pub fn random(shape: QuantizedShape, random: &mut Random) -> Self {
         let (mut tensor, largest) = (Self::poisoned(shape), shape.strategy.precision.largest() as f32);
         random.fill(&mut tensor.codes);
-        tensor.scales.fill_with(|| 2.0 * random.factor().abs() / largest);
+        tensor.scales.fill_with(|| 2.0 * random.factor() / largest);
         tensor.zero_points.fill_with(|| random.bell() * largest / 4.0);
         tensor.means.fill_with(|| random.bell());
         tensor

@@ -3,8 +3,9 @@
 use flashweld::{Granularity, Precision, Strategy};
 
 /// The strategies that `--quantized` compares when it names none.
-pub const STRATEGIES: [&str; 14] = [
+pub const STRATEGIES: [&str; 15] = [
     "int8",
+    "int8/int8",
     "int8-rotated",
     "int8-uncentred",
     "int8-block128",

@@ -47,7 +47,7 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeO
     };
     let mut config = if target.has_mma() { with_pipes(base) } else { portable(base) };
 
-    // Lengths are known only on the device, so there are always enough splits to fill it.
+    // Lengths are known only on the device, so the splits are those that fill it if all sequences are long.
     let works = tokens / config.queries * config.sequence_cubes();
     config.splits = (target.processors / works).clamp(1, MAX_SPLITS);
     let doubles_up = config.format.is_coded() && config.splits < MANY_SPLITS;

@@ -54,7 +54,7 @@ pub(super) const CONVERSIONS: [(Dtype, usize, Strategy); 11] = [
 
 pub(super) const DEFAULT_8: Quantized = (PLAIN, pair(Strategy::INT8_PAIR[0], Strategy::INT8_PAIR[1]));
 pub(super) const DEFAULT_4: Quantized = (Variant(BF16, [128, 128], [On, On], &[Causal, LogSumExp]), [INT4, INT4, None]);
-pub(super) const NARROW_8: Quantized = (PLAIN_F16, [INT8, INT8, None]);
+pub(super) const NARROW_8: Quantized = (PLAIN_F16, DEFAULT_8.1);
 pub(super) const NARROW_4: Quantized = (CAUSAL, [INT4, INT4, None]);
 pub(super) const ALL_THREE: Quantized = (PLAIN_F16, [INT8; 3]);
 

@@ -9,7 +9,7 @@ use flashweld_core::{
 
 use super::config::{Attend, Pass, TILE_KEYS};
 use crate::kernels::{
-    collective::unit,
+    collective::{tanh_of, unit},
     operands::{Setting, operand, real_setting, setting, token_count},
     ptx,
 };
@@ -293,5 +293,5 @@ impl Sight {
 
 #[cube]
 pub fn capped(score: f32, #[comptime] config: Attend) -> f32 {
-    if config.soft_cap { real_setting(SOFT_CAP) * (score / real_setting(SOFT_CAP)).tanh() } else { score }
+    if config.soft_cap { real_setting(SOFT_CAP) * tanh_of(score / real_setting(SOFT_CAP)) } else { score }
 }

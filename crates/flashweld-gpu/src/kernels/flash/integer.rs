@@ -12,7 +12,7 @@ use super::{
     terms::{Columns, MEANS, OFFSET, SCALE, SUM, row_term},
     tile::Tile,
 };
-use crate::kernels::{F2, collective::filled};
+use crate::kernels::{F2, collective::filled, operands::{Setting, real_setting}};
 
 /// Which terms a call has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -109,6 +109,20 @@ fn add_term(
     }
 }
 
+/// A deferred factor must keep the order of a row's products, and must not vanish, since -∞ is multiplied by it.
+#[cube]
+fn make_positive(scores: &mut Array<f32>, factors: &mut Array<f32>, #[comptime] row: usize, #[comptime] config: Flash) {
+    if factors[row] * real_setting(Setting::Real) < f32::MIN_POSITIVE {
+        #[unroll]
+        for index in 0..comptime![config.lane_scores()] {
+            if comptime![place(index, config.block).0 == row] {
+                scores[index] *= factors[row];
+            }
+        }
+        factors[row] = 1.0;
+    }
+}
+
 /// Restores a block's products, but for the factor of each row that it returns, if the kernel defers that.
 #[cube]
 pub fn restore(
@@ -131,13 +145,16 @@ pub fn restore(
             let (own, other) =
                 (terms[comptime![MEANS * row + SCALE]], scales[comptime![column / 8]].extract(comptime![column % 2]));
             if comptime![config.defers_factors()] {
-                // It stays above 0, which -∞ could not be multiplied by. A NaN passes.
-                factors[row] = select(own * other < f32::MIN_POSITIVE, f32::MIN_POSITIVE, own * other);
+                factors[row] = own * other;
             } else if comptime![integer.block_scales] {
                 scores[index] *= own * other;
             } else {
                 scores[index] = scores[index] * other * own;
             }
+        }
+        #[unroll]
+        for row in 0..comptime![if config.defers_factors() { config.lane_rows() } else { 0 }] {
+            make_positive(scores, &mut factors, row, config);
         }
         if comptime![integer.query_means] {
             add_term(scores, terms, columns, MEANS, comptime![None], config);

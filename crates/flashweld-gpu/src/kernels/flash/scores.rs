@@ -18,7 +18,7 @@ use super::{
 use crate::kernels::{
     U4,
     cast::load_element,
-    collective::{filled, minus_infinity, transpose_in_fours, unit, unpack_halves, vector4},
+    collective::{filled, minus_infinity, tanh_of, transpose_in_fours, unit, unpack_halves, vector4},
     operands::{Setting, operand, read, real_setting, setting},
     ptx,
 };
@@ -55,12 +55,7 @@ fn tanh(x: f32, #[comptime] config: Flash) -> f32 {
     if comptime![config.has_matrices()] {
         ptx::fast_tanh(x)
     } else {
-        // Some shaders' own overflows for large arguments, and loses the small ones.
-        let small = f32::exp(x.abs() * -2.0f32);
-        let square = x * x;
-        let tail = fma(square, comptime![-17.0f32 / 315.0], comptime![2.0f32 / 15.0]);
-        let series = fma(x * square, fma(square, tail, comptime![-1.0f32 / 3.0]), x);
-        select(square < 0.03, series, select(x < 0.0, small - 1.0, 1.0 - small) / (1.0 + small))
+        tanh_of(x)
     }
 }
 

@@ -182,9 +182,9 @@ impl Problem {
             (Level::Mma, _) if target.has_wgmma() => {
                 "mma.sync flash (wgmma needs pages of a multiple of 8 tokens)".into()
             }
-            (Level::Mma, _) => format!("mma.sync flash, {}pipelined", if pipelined { "" } else { "not " }),
+            (Level::Mma, _) => format!("mma.sync flash, {}pipelined", if config.pipelined { "" } else { "not " }),
             (Level::Hopper { stages, .. }, _) => {
-                format!("wgmma flash, {}pipelined, {stages} stages", if pipelined { "" } else { "not " })
+                format!("wgmma flash, {}pipelined, {stages} stages", if config.pipelined { "" } else { "not " })
             }
         };
         format!(
