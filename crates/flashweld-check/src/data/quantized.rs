@@ -104,7 +104,8 @@ impl HostQuantized {
     /// What each element of a row stands for before any rotation is undone, with the sum of its terms' sizes.
     pub fn decode(&self, row: usize) -> impl Iterator<Item = [f64; 2]> {
         let [scale, zero] = self.grid(row);
-        self.elements(row)
-            .map(move |[code, mean]| [scale * (code - zero) + mean, scale * (code.abs() + zero.abs()) + mean.abs()])
+        self.elements(row).map(move |[code, mean]| {
+            [scale * (code - zero) + mean, scale.abs() * (code.abs() + zero.abs()) + mean.abs()]
+        })
     }
 }

@@ -179,9 +179,9 @@ pub fn transpose_in_fours(words: U4) -> U4 {
 /// `tanh`. Some shaders' own overflows for large arguments, and loses the small ones.
 #[cube]
 pub fn tanh_of(x: f32) -> f32 {
-        let small = f32::exp(x.abs() * -2.0f32);
-        let square = x * x;
-        let tail = fma(square, comptime![-17.0f32 / 315.0], comptime![2.0f32 / 15.0]);
-        let series = fma(x * square, fma(square, tail, comptime![-1.0f32 / 3.0]), x);
-        select(square < 0.03, series, select(x < 0.0, small - 1.0, 1.0 - small) / (1.0 + small))
+    let small = f32::exp(x.abs() * -2.0f32);
+    let square = x * x;
+    let tail = fma(square, comptime![-17.0f32 / 315.0], comptime![2.0f32 / 15.0]);
+    let series = fma(x * square, fma(square, tail, comptime![-1.0f32 / 3.0]), x);
+    select(square < 0.03, series, select(x < 0.0, small - 1.0, 1.0 - small) / (1.0 + small))
 }

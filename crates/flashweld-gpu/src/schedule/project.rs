@@ -10,6 +10,8 @@ use crate::{Target, kernels::rows::Naive};
 
 /// Up to here the streaming kernel stays near the memory's limit, and it needs no launch before it.
 const STREAMING_TOKENS: usize = 3;
+/// From this width on, every cube takes longer to quantize three tokens for itself than that launch does.
+const WIDE_COLUMNS: usize = 8192;
 /// Past this it is never the fastest.
 const MOST_STREAMING_TOKENS: usize = 8;
 
@@ -18,7 +20,8 @@ pub fn matmul_kernels(projection: &Projection, target: Target) -> Vec<MatmulKern
     let choices = tiled::choices(projection, target);
     let mut kernels: Vec<_> = choices.iter().map(|choice| MatmulKernel::Tiled(choice.tiling())).collect();
     if !kernels.is_empty() && projection.tokens <= MOST_STREAMING_TOKENS {
-        kernels.insert(usize::from(projection.tokens > STREAMING_TOKENS), MatmulKernel::Streaming);
+        let wide = projection.columns() >= WIDE_COLUMNS && projection.matrices[0].weight_type.is_quantized();
+        kernels.insert(usize::from(projection.tokens + usize::from(wide) > STREAMING_TOKENS), MatmulKernel::Streaming);
     }
     kernels
 }

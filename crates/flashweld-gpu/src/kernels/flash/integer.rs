@@ -12,7 +12,11 @@ use super::{
     terms::{Columns, MEANS, OFFSET, SCALE, SUM, row_term},
     tile::Tile,
 };
-use crate::kernels::{F2, collective::filled, operands::{Setting, real_setting}};
+use crate::kernels::{
+    F2,
+    collective::filled,
+    operands::{Setting, real_setting},
+};
 
 /// Which terms a call has.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

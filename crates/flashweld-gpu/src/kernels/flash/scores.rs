@@ -52,11 +52,7 @@ pub fn outer_scale(#[comptime] config: Flash) -> f32 {
 
 #[cube]
 fn tanh(x: f32, #[comptime] config: Flash) -> f32 {
-    if comptime![config.has_matrices()] {
-        ptx::fast_tanh(x)
-    } else {
-        tanh_of(x)
-    }
+    if comptime![config.has_matrices()] { ptx::fast_tanh(x) } else { tanh_of(x) }
 }
 
 /// A product's score as a share of the soft cap.
