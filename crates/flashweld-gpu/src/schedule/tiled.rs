@@ -69,8 +69,11 @@ pub(super) fn forced(projection: &Projection, tiling: Tiling, target: Target) ->
 fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: usize, target: Target) -> Option<Tiled> {
     let exact = projection.matrices.iter().any(|matrix| matrix.layout() == Layout::F32);
     let most_sums = if target.has_wgmma() && warps <= 8 { 128 } else { 64 };
+    // Three warpgroups on narrow tiles have 80 registers, too few for these sums beside two ways of decoding.
+    let mixed = projection.matrices.iter().any(|matrix| matrix.layout() != projection.matrices[0].layout());
+    let cramped = mixed && warps > 8 && tokens == 64;
     let counters = target.processors * warps * size_of::<u32>();
-    if exact || counters > COUNTER_BYTES || !target.has_mma() || slabs * tokens / 2 > most_sums {
+    if exact || cramped || counters > COUNTER_BYTES || !target.has_mma() || slabs * tokens / 2 > most_sums {
         return None;
     }
     let operand = Operand::of(&projection.matrices);
