@@ -38,12 +38,13 @@ pub enum Op {
     /// One to three matrices times one input, then an epilogue.
     Project(Projection),
     /// An epilogue alone, on products that are already in memory. `rows[i]` is the width of product `i`.
-    Finish { tokens: usize, rows: Vec<usize>, epilogue: Epilogue },
+    /// `head_norm` is the epsilon of an RMSNorm of each head of Q and K, before RoPE. That epilogue has no bias.
+    Finish { tokens: usize, rows: Vec<usize>, epilogue: Epilogue, head_norm: Option<f32> },
     /// Floats to Q8_1. For each block of 32, `scale = max|x| / 127`, `code = round_ties_even(x * (1 / scale))` and
     /// `sum = scale * Σ code`. A block whose scale is below `f32::MIN_POSITIVE` becomes all zeros.
     Quantize { tokens: usize, width: usize },
-    /// `x * weight / sqrt(mean(x²) + epsilon)`.
-    RmsNorm { tokens: usize, width: usize, epsilon: f32 },
+    /// `x * weight / sqrt(mean(x²) + epsilon)`, which `residual` adds to the output.
+    RmsNorm { tokens: usize, width: usize, epsilon: f32, residual: bool },
     /// Rounds each element to another type, to nearest. One of the two types is f32.
     Cast { elements: usize, from: Dtype, to: Dtype },
     /// Each token's query attends to cached keys `0..=position`. A token at [`NO_POSITION`] gets zeros, and one whose
@@ -66,8 +67,8 @@ pub enum Op {
     Merge { dtype: Dtype, rows: usize, dim: usize },
     /// Looks up rows of a matrix as floats. A token past the last row gets NaN.
     Embed { tokens: usize, matrix: MatrixShape },
-    /// Draws a token from each row of logits, then adds one to the row's counter unless that is [`NO_POSITION`]. NaN
-    /// logits are never drawn, and a row with no logit above -∞ gives `u32::MAX`.
+    /// Draws a token from each row of logits, then adds one to the row's counter unless that is [`NO_POSITION`]. A
+    /// row with any NaN or +∞, or with no logit above -∞, gives `u32::MAX`.
     Sample { tokens: usize, vocabulary: usize, sampling: Sampling },
     /// Reads `words` words as fast as the device can, to measure its bandwidth. The XOR of the [`SCAN_OUTPUTS`]
     /// output words is the XOR of the input.
@@ -367,9 +368,12 @@ impl Op {
         require!(op, (1..=MAX_TOKENS).contains(&tokens), "there must be 1 to {MAX_TOKENS} tokens, not {tokens}");
         match *self {
             Self::Project(ref projection) => projection.validate(op)?,
-            Self::Finish { ref rows, epilogue, .. } => {
+            Self::Finish { ref rows, epilogue, head_norm, .. } => {
                 epilogue.validate(op, tokens, rows)?;
                 validate_width(op, rows[0])?;
+                let takes_norm = matches!(epilogue, Epilogue::Qkv(QkvEpilogue { bias: false, .. }));
+                require!(op, takes_norm || head_norm.is_none(), "with head norms, the projection must add the bias");
+                head_norm.map_or(Ok(()), |epsilon| validate_epsilon(op, epsilon))?;
             }
             Self::Quantize { width, .. } => {
                 validate_width(op, width)?;

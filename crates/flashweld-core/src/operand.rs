@@ -166,11 +166,14 @@ impl Op {
                 needs.extend((0..).zip(&projection.matrices).map(|(index, matrix)| packed(index, matrix)));
                 [needs, epilogue_needs(projection.epilogue, tokens, projection.matrices[0].rows)].concat()
             }
-            Self::Finish { ref rows, epilogue, .. } => (0..)
-                .zip(rows)
-                .map(|(index, &width)| floats(Role::Matrix(index), width))
-                .chain(epilogue_needs(epilogue, tokens, rows[0]))
-                .collect(),
+            Self::Finish { ref rows, epilogue, head_norm, .. } => {
+                let mut needs = epilogue_needs(epilogue, tokens, rows[0]);
+                needs.extend((0..).zip(rows).map(|(index, &width)| floats(Role::Matrix(index), width)));
+                if let (Epilogue::Qkv(qkv), Some(_)) = (epilogue, head_norm) {
+                    needs.push(Need::words(Role::Norm, 2 * qkv.heads.dim));
+                }
+                needs
+            }
             Self::Quantize { width, .. } => [vec![floats(Role::Input, width)], codes(width)].concat(),
             Self::RmsNorm { width, .. } => {
                 vec![floats(Role::Input, width), Need::words(Role::Norm, width), floats(Role::Output, width)]

@@ -9,7 +9,7 @@ pub enum Role {
     Codes,
     /// Q8_1 scale and sum: two f32s, by token and block.
     CodeScales,
-    /// RMSNorm's f32 weight.
+    /// RMSNorm's f32 weight. For head norms it is that of a head of Q and then that of K, in natural order.
     Norm,
     /// Packed matrix 0, 1 or 2. For [`crate::op::Op::Finish`] it is that matrix's f32 product, by token and natural row.
     Matrix(u8),

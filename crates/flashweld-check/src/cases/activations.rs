@@ -1,12 +1,14 @@
 use flashweld::{InputForm, Plan, Quantize, RmsNorm};
 
-use super::{EPSILON, HUGE_BATCH};
+use super::{EPSILON, HUGE_BATCH, flags};
 use crate::{Approx, Case, Failure, Rig, approx::FEW_ROUNDINGS, data::Activations, reference::BLOCK};
 
 pub(super) fn cases() -> Vec<Case> {
-    let norms = [(1, 1), (5, 1001), (2, 65_536 + 4), (HUGE_BATCH, 3)].map(|(tokens, width)| {
-        let descriptor = RmsNorm { tokens, width, epsilon: EPSILON };
-        Case::new(format!("rms-norm width={width} tokens={tokens}"), move |device| descriptor.plan(device), check_norm)
+    let plain = [(1, 1), (5, 1001), (2, 65_536 + 4), (HUGE_BATCH, 3)].map(|(tokens, width)| (tokens, width, false));
+    let norms = plain.into_iter().chain([(1, 1152, true), (7, 1001, true)]).map(|(tokens, width, residual)| {
+        let descriptor = RmsNorm { tokens, width, epsilon: EPSILON, residual };
+        let name = format!("rms-norm width={width} tokens={tokens}{}", flags([(residual, "residual")]));
+        Case::new(name, move |device| descriptor.plan(device), check_norm)
     });
     let quantizers = [(1, 32), (5, 4096 + 96), (HUGE_BATCH, 32)].map(|(tokens, width)| {
         let body = move |rig: &mut Rig, plan: &Plan<Quantize>| {
@@ -21,15 +23,21 @@ pub(super) fn cases() -> Vec<Case> {
         |device| Quantize { tokens: 1, width: BLOCK }.plan(device),
         check_edge_blocks,
     );
-    norms.into_iter().chain(quantizers).chain([edges]).collect()
+    norms.chain(quantizers).chain([edges]).collect()
 }
 
 fn check_norm(rig: &mut Rig, plan: &Plan<RmsNorm>) -> Result<(), Failure> {
-    let RmsNorm { tokens, width, epsilon } = *plan.descriptor();
+    let RmsNorm { tokens, width, epsilon, residual } = *plan.descriptor();
     let host = Activations::random(InputForm::Normed { epsilon }, tokens, width, &mut rig.random);
     let (input, mut output) = (host.upload(rig)?, rig.output(tokens * width)?);
+    let mut expected = host.normed();
+    if residual {
+        let before = rig.random.bells(expected.len());
+        expected.iter_mut().zip(&before).for_each(|(element, &before)| *element = *element + Approx::exact(before));
+        output = rig.upload(&before)?;
+    }
     plan.run(&rig.stream, input.values.view(), input.norm.view(), output.view_mut())?;
-    rig.expect("output", &output, &host.normed())
+    rig.expect("output", &output, &expected)
 }
 
 fn check_edge_blocks(rig: &mut Rig, plan: &Plan<Quantize>) -> Result<(), Failure> {

@@ -8,7 +8,9 @@ use flashweld::{
     WeightType::{self, *},
 };
 
-use super::{NORMED, every_kernel_case, flags, heads_label, pages_past_i32, projection_label, unless_too_large};
+use super::{
+    EPSILON, NORMED, every_kernel_case, flags, heads_label, pages_past_i32, projection_label, unless_too_large,
+};
 use crate::{
     Approx, Case, Failure, Rig,
     data::{Activations, HostMatrix, Placement, QkvOperands},
@@ -67,9 +69,19 @@ pub(super) fn cases() -> Vec<Case> {
         (3, epilogue([4, 2, 6], Some((Halves, 4)), BIAS, !CACHE)),
         (21, QkvEpilogue { sequence_tokens: 7, ..narrow }),
     ];
-    let alone = alone.map(|(tokens, epilogue)| RopeCache { tokens, epilogue });
+    let alone = alone.map(|(tokens, epilogue)| RopeCache::new(tokens, epilogue));
+    let normed = [
+        (1, epilogue([16, 8, 128], Some((Halves, 128)), !BIAS, CACHE)),
+        (3, cached("bf16", epilogue([4, 1, 256], Some((Halves, 256)), !BIAS, CACHE))),
+        (40, QkvEpilogue { sequence_tokens: 20, ..narrow }),
+        (2, epilogue([2, 1, 512], Some((Halves, 128)), !BIAS, CACHE)),
+        (5, epilogue([9, 3, 6], Some((Halves, 4)), !BIAS, !CACHE)),
+        (2, epilogue([7, 1, 80], None, !BIAS, !CACHE)),
+    ];
+    let normed = normed.map(|(tokens, epilogue)| RopeCache { tokens, epilogue, head_norm: Some(EPSILON) });
 
     let mut cases: Vec<Case> = fused.map(fused_case).into_iter().chain(alone.map(rope_case)).collect();
+    cases.extend(normed.map(rope_case));
     let huge_pool = fused[4];
     cases.push(Case::new(
         "qkv: a pool past 2^31 elements",
@@ -117,7 +129,8 @@ fn name(Qkv { weights, tokens, input, epilogue, kernel }: Qkv) -> String {
 }
 
 fn rope_case(descriptor: RopeCache) -> Case {
-    let name = format!("rope tokens={} {}", descriptor.tokens, label(descriptor.epilogue));
+    let norm = flags([(descriptor.head_norm.is_some(), "head-norm")]);
+    let name = format!("rope tokens={} {}{norm}", descriptor.tokens, label(descriptor.epilogue));
     Case::new(name, move |device| descriptor.plan(device), check_rope)
 }
 
@@ -167,13 +180,27 @@ fn check_fused(rig: &mut Rig, plan: &Plan<Qkv>, skipped_pages: usize) -> Result<
 }
 
 fn check_rope(rig: &mut Rig, plan: &Plan<RopeCache>) -> Result<(), Failure> {
-    let RopeCache { tokens, epilogue } = *plan.descriptor();
-    let products = epilogue.heads.widths().map(|width| rig.random.bells(tokens * width));
-    let exact = products.each_ref().map(|product| product.iter().copied().map(Approx::exact).collect());
+    // Each head has a size of its own. At the second epsilon matters, and the last is past f16's range.
+    const HEAD_SIZES: [f32; 5] = [1.0, 2e-3, 0.0, 30.0, 1e6];
+    let RopeCache { tokens, epilogue, head_norm } = *plan.descriptor();
+    let dim = epilogue.heads.dim;
+    let mut products = epilogue.heads.widths().map(|width| rig.random.bells(tokens * width));
+    let mut exact = products.each_ref().map(|product| product.iter().copied().map(Approx::exact).collect());
+    let weights: Vec<f32> = (0..2 * dim).map(|_| rig.random.factor()).collect();
+    if let Some(epsilon) = head_norm {
+        for (index, weights) in weights.chunks(dim).enumerate() {
+            for (head, size) in products[index].chunks_mut(dim).zip(HEAD_SIZES.iter().cycle()) {
+                head.iter_mut().for_each(|element| *element *= size);
+            }
+            exact[index] =
+                products[index].chunks(dim).flat_map(|head| reference::rms_norm(head, weights, epsilon)).collect();
+        }
+    }
+    let weights = rig.upload(&weights)?;
     let [q, k, v] = [rig.upload(&products[0])?, rig.upload(&products[1])?, rig.upload(&products[2])?];
     for placements in rounds(tokens, epilogue.sequence_tokens) {
         let mut operands = QkvOperands::new(rig, epilogue, &placements, 0)?;
-        plan.run(&rig.stream, [q.view(), k.view(), v.view()], operands.views())?;
+        plan.run(&rig.stream, [q.view(), k.view(), v.view()], head_norm.map(|_| weights.view()), operands.views())?;
         operands.expect(rig, &exact)?;
     }
     Ok(())
@@ -188,7 +215,7 @@ fn known_rotation(
     head: [f32; 4],
     answer: [f64; 4],
 ) -> Case {
-    let descriptor = RopeCache { tokens: 1, epilogue: epilogue([1, 1, 4], Some((pairing, 4)), !BIAS, !CACHE) };
+    let descriptor = RopeCache::new(1, epilogue([1, 1, 4], Some((pairing, 4)), !BIAS, !CACHE));
     let body = move |rig: &mut Rig, plan: &Plan<RopeCache>| {
         let rope = Rope { pairing, rotary_dim: 4 };
         let mut frequencies = rope.frequencies(10_000.0);
@@ -205,7 +232,7 @@ fn known_rotation(
             queries: queries.view_mut(),
             kv: KvOutput::Floats { keys: keys.view_mut(), values: values.view_mut() },
         };
-        plan.run(&rig.stream, [input.view(); 3], views)?;
+        plan.run(&rig.stream, [input.view(); 3], None, views)?;
         rig.expect("queries", &queries, &answer.map(|value| Approx { value, allowance: 1e-5 }))?;
         rig.expect("keys", &keys, &rotated)?;
         rig.expect("values", &values, &head.map(Approx::exact))

@@ -5,7 +5,7 @@ use flashweld::{Buffer, Device, DeviceKind, Error, Plan, RmsNorm, Stream};
 use super::EPSILON;
 use crate::{Case, Failure, Rig, reference};
 
-const NORM: RmsNorm = RmsNorm { tokens: 1, width: 100, epsilon: EPSILON };
+const NORM: RmsNorm = RmsNorm::new(1, 100, EPSILON);
 
 pub(super) fn cases() -> Vec<Case> {
     vec![

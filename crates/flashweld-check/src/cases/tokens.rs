@@ -79,7 +79,7 @@ fn check_embed(rig: &mut Rig, plan: &Plan<Embed>) -> Result<(), Failure> {
     rig.expect("output", &output, &expected)
 }
 
-const ROW_KINDS: usize = 7;
+const ROW_KINDS: usize = 10;
 
 /// The logit at `token` in a row of one of the [`ROW_KINDS`].
 fn logit(kind: usize, token: usize, vocabulary: usize, random: &mut Random) -> f32 {
@@ -88,11 +88,15 @@ fn logit(kind: usize, token: usize, vocabulary: usize, random: &mut Random) -> f
         0 => plain,
         // Many ties, at the top too.
         1 => plain.round().min(4.0),
-        2 => random.pick(&[plain, plain, f32::NAN, -f32::NAN, f32::NEG_INFINITY]),
-        3 => random.pick(&[f32::NAN, f32::NEG_INFINITY]),
+        2 => random.pick(&[plain, plain, f32::MIN, f32::NEG_INFINITY]),
+        3 => f32::NEG_INFINITY,
         4 => plain - 20.0,
         // The two zeros tie.
         5 => random.pick(&[-0.0, 0.0, -1.0 - plain.abs()]),
+        // One logit spoils the row, wherever it is.
+        6 if token == vocabulary - 1 => f32::NAN,
+        7 if token == vocabulary / 3 => -f32::NAN,
+        8 if token == vocabulary / 2 => f32::INFINITY,
         _ if token == vocabulary - 1 => 7.0,
         _ => plain,
     }

@@ -22,7 +22,8 @@ impl Candidates {
         let temperature = if greedy { 1.0 } else { f64::from(sampling.temperature) };
         // Adding zero turns -0 into 0, so that the two tie.
         let scaled = (0..).zip(logits).map(|(token, &logit)| (token, f64::from(logit) / temperature + 0.0));
-        let mut tokens: Vec<_> = scaled.filter(|&(_, logit)| logit > f64::NEG_INFINITY).collect();
+        let is_sound = logits.iter().all(|&logit| logit < f32::INFINITY);
+        let mut tokens: Vec<_> = scaled.filter(|&(_, logit)| is_sound && logit > f64::NEG_INFINITY).collect();
         tokens.sort_by(|a, b| b.1.total_cmp(&a.1));
         let [certain, possible] = [-NEAR_TIE, NEAR_TIE].map(|lenience| match tokens.len() {
             0 => 0,

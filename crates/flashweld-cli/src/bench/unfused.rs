@@ -35,7 +35,7 @@ impl UnfusedPlans {
         let Projection { tokens, ref matrices, input, epilogue, kernel } = *projection;
         let (width, quantized) = (projection.columns(), matrices[0].weight_type.is_quantized());
         let norm = match input {
-            InputForm::Normed { epsilon } => Some(RmsNorm { tokens, width, epsilon }.plan(device)?),
+            InputForm::Normed { epsilon } => Some(RmsNorm::new(tokens, width, epsilon).plan(device)?),
             _ => None,
         };
         let finish = match epilogue {
@@ -43,7 +43,7 @@ impl UnfusedPlans {
             Epilogue::Gate(activation) => {
                 Some(Finish::Gate(Gate { tokens, width: matrices[0].rows, activation }.plan(device)?))
             }
-            Epilogue::Qkv(epilogue) => Some(Finish::Rope(RopeCache { tokens, epilogue }.plan(device)?)),
+            Epilogue::Qkv(epilogue) => Some(Finish::Rope(RopeCache::new(tokens, epilogue).plan(device)?)),
         };
         let input = if quantized { InputForm::Quantized } else { InputForm::Float };
         let residual = epilogue == Epilogue::Add;
@@ -99,7 +99,7 @@ impl Unfused<'_> {
             Finish::Gate(plan) => plan.run(stream, [0, 1].map(|index| products[index].view()), output),
             Finish::Rope(plan) => {
                 let views = prompt.expect("QKV has a prompt").views(plan.descriptor().tokens, output)?;
-                plan.run(stream, [0, 1, 2].map(|index| products[index].view()), views)
+                plan.run(stream, [0, 1, 2].map(|index| products[index].view()), None, views)
             }
         }
     }

@@ -84,9 +84,9 @@ pub(super) fn quantize<S: Simd>(simd: S, values: &[f32], mut emit: impl FnMut(us
     }
 }
 
-/// Writes `x * weight / sqrt(mean(x²) + epsilon)`.
+/// `1 / sqrt(mean(x²) + epsilon)`.
 #[inline(always)]
-pub(super) fn normalize<S: Simd>(simd: S, input: &[f32], weights: &[f32], epsilon: f32, output: &mut [f32]) {
+pub(super) fn inverse_rms<S: Simd>(simd: S, input: &[f32], epsilon: f32) -> f32 {
     // Summing a run at a time keeps the rounding error of a very wide row small.
     const RUN: usize = 64 * LANES;
     let mut squares = 0.0;
@@ -98,7 +98,13 @@ pub(super) fn normalize<S: Simd>(simd: S, input: &[f32], weights: &[f32], epsilo
         }
         squares += f64::from(simd.sum(sums));
     }
-    let factor = ((squares / input.len() as f64) as f32 + epsilon).sqrt().recip();
+    ((squares / input.len() as f64) as f32 + epsilon).sqrt().recip()
+}
+
+/// Writes `x * weight / sqrt(mean(x²) + epsilon)`.
+#[inline(always)]
+pub(super) fn normalize<S: Simd>(simd: S, input: &[f32], weights: &[f32], epsilon: f32, output: &mut [f32]) {
+    let factor = inverse_rms(simd, input, epsilon);
     for ((output, value), weight) in output.iter_mut().zip(input).zip(weights) {
         *output = value * factor * weight;
     }
@@ -144,6 +150,7 @@ pub(super) struct RmsNorm<S> {
     pub tokens: usize,
     pub width: usize,
     pub epsilon: f32,
+    pub residual: bool,
 }
 
 impl<S: Simd> Routine for RmsNorm<S> {
@@ -152,7 +159,7 @@ impl<S: Simd> Routine for RmsNorm<S> {
     }
 
     unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
-        let Self { simd, tokens, width, epsilon } = *self;
+        let Self { simd, tokens, width, epsilon, residual } = *self;
         // SAFETY: the caller vouches for the operands.
         let views = unsafe { Views::new(operands) };
         let (input, weights, output) = (views.read(Role::Input), views.read(Role::Norm), views.write(Role::Output));
@@ -160,9 +167,18 @@ impl<S: Simd> Routine for RmsNorm<S> {
             for token in tokens {
                 // SAFETY: only this thread has this token.
                 let output = unsafe { output.part_mut(token * width, width) };
+                let input = &input[token * width..][..width];
                 simd.vectorize(
                     #[inline(always)]
-                    || normalize(simd, &input[token * width..][..width], weights, epsilon, output),
+                    || {
+                        if !residual {
+                            return normalize(simd, input, weights, epsilon, output);
+                        }
+                        let factor = inverse_rms(simd, input, epsilon);
+                        for ((output, value), weight) in output.iter_mut().zip(input).zip(weights) {
+                            *output += value * factor * weight;
+                        }
+                    },
                 );
             }
         });

@@ -4,32 +4,27 @@ use std::{array::from_fn, f32::consts::TAU, ops::Range};
 
 use bytemuck::{Pod, cast};
 use flashweld_core::{
-    RowOrder,
     kv::{KvCode, Side},
     layout::TILE_ROWS,
     op::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, NO_POSITION, PAGE_TOKENS, QkvEpilogue},
-    operand::{Operands, Role},
+    operand::Role,
 };
 use half::{bf16, f16};
 
 use super::{
-    Routine,
     operands::{PageTable, Target, Views},
     tile::Rows,
 };
-use crate::{
-    pool::Pool,
-    simd::{Simd, padded, prefetch},
-};
+use crate::simd::{Simd, padded, prefetch};
 
 const TILE_PAIRS: usize = TILE_ROWS / 2;
 
 /// The products that an epilogue takes, as items: the tiles of each matrix in turn, or of gate and up together.
 #[derive(Clone, Copy)]
 pub(super) struct Products {
-    epilogue: Epilogue,
+    pub epilogue: Epilogue,
     /// Those of each matrix, and then zeros.
-    rows: [usize; 3],
+    pub rows: [usize; 3],
     /// The rows of an item, a whole number of tiles.
     item_rows: usize,
 }
@@ -320,58 +315,4 @@ fn sin_cos<S: Simd>(simd: S, angles: S::Ints) -> [S::Floats; 2] {
         simd.xor(simd.xor(sine, exchange), simd.and(quarters, sign)),
         simd.xor(simd.xor(cosine, exchange), simd.and(ahead, sign)),
     ])
-}
-
-pub(super) struct Finish<S> {
-    pub simd: S,
-    pub tokens: usize,
-    pub products: Products,
-}
-
-impl<S: Simd> Finish<S> {
-    /// Gathers a tile of each token's products into packed order, and finishes it.
-    ///
-    /// # Safety
-    /// No other thread has the item of this tile.
-    unsafe fn finish_tile(&self, source: &[f32], matrix: usize, tile: usize, outputs: &Outputs<'_>) {
-        let (simd, rows) = (self.simd, self.products.rows[matrix]);
-        let order =
-            if let Epilogue::Qkv(qkv) = self.products.epilogue { qkv.row_order(matrix) } else { RowOrder::Natural };
-        // Lanes past the last row repeat it, and are not stored.
-        let natural: [usize; TILE_ROWS] = from_fn(|lane| order.source_row((tile * TILE_ROWS + lane).min(rows - 1)));
-        for (token, source) in source.chunks_exact(rows).enumerate() {
-            let products = natural.map(|row| source[row]);
-            simd.vectorize(
-                #[inline(always)]
-                || {
-                    // SAFETY: the caller has this item to itself.
-                    unsafe { outputs.finish(simd, matrix, tile, token, &[products]) }
-                },
-            );
-        }
-    }
-}
-
-impl<S: Simd> Routine for Finish<S> {
-    fn description(&self) -> String {
-        format!("a projection's epilogue, {TILE_ROWS} rows an item")
-    }
-
-    unsafe fn run(&self, operands: &Operands, pool: &mut Pool) {
-        let Self { tokens, ref products, .. } = *self;
-        // SAFETY: the caller vouches for the operands.
-        let views = unsafe { Views::new(operands) };
-        let sources = [0, 1, 2].map(|index| views.read::<f32>(Role::Matrix(index)));
-        let outputs = Outputs::new(views, products, tokens);
-        pool.split(products.items(), tokens * size_of::<[Rows; 2]>(), |items| {
-            while let Some(run) = items.next_run() {
-                for (matrix, tiles) in products.tiles(run).into_iter().enumerate() {
-                    for tile in tiles {
-                        // SAFETY: the pool gives each item to one thread.
-                        unsafe { self.finish_tile(sources[matrix], matrix, tile, &outputs) };
-                    }
-                }
-            }
-        });
-    }
 }

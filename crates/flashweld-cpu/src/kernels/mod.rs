@@ -11,6 +11,7 @@ mod coded;
 mod coder;
 mod embed;
 mod epilogue;
+mod finish;
 mod naive;
 mod operands;
 mod page;
@@ -77,11 +78,13 @@ impl<S: Simd> Planner for S {
                 Box::new(naive::Naive { matrix: projection.matrices[0], tokens: projection.tokens })
             }
             Op::Project(ref projection) => Box::new(project::Project::new(simd, projection, threads)),
-            Op::Finish { tokens, ref rows, epilogue } => {
-                Box::new(epilogue::Finish { simd, tokens, products: epilogue::Products::new(epilogue, rows) })
+            Op::Finish { tokens, ref rows, epilogue, head_norm } => {
+                Box::new(finish::Finish { simd, tokens, products: epilogue::Products::new(epilogue, rows), head_norm })
             }
             Op::Quantize { tokens, width } => Box::new(activations::Quantize { simd, tokens, width }),
-            Op::RmsNorm { tokens, width, epsilon } => Box::new(activations::RmsNorm { simd, tokens, width, epsilon }),
+            Op::RmsNorm { tokens, width, epsilon, residual } => {
+                Box::new(activations::RmsNorm { simd, tokens, width, epsilon, residual })
+            }
             Op::Cast { from, to, .. } => cast::plan(from, to),
             Op::Recode { jobs, heads, format, recoding } => {
                 Box::new(recode::Recode { simd, heads, format, recoding, classes: threads.min(jobs) })

@@ -39,7 +39,7 @@ impl<S: Simd> Sample<S> {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
         let Some(likeliest) = self.first_largest(logits) else { return u32::MAX };
         let top = logits[likeliest];
-        if temperature == 0.0 || top == f32::INFINITY {
+        if temperature == 0.0 {
             return likeliest as u32;
         }
         let mut floor = f32::MIN;
@@ -63,7 +63,7 @@ impl<S: Simd> Sample<S> {
         best as u32
     }
 
-    /// The largest that is not NaN, or -∞.
+    /// The largest, if none is NaN.
     #[inline(always)]
     fn largest(&self, logits: &[f32]) -> f32 {
         let mut largest = self.simd.splat(f32::NEG_INFINITY);
@@ -73,11 +73,23 @@ impl<S: Simd> Sample<S> {
         self.simd.largest(largest)
     }
 
+    /// `None` if any logit is NaN or +∞, or all are -∞.
     #[inline(always)]
     fn first_largest(&self, logits: &[f32]) -> Option<usize> {
+        let (simd, zero) = (self.simd, self.simd.splat(0.0));
         let (mut top, mut start) = (f32::NEG_INFINITY, None);
         for (index, run) in logits.chunks(RUN).enumerate() {
-            let largest = self.largest(run);
+            let (mut largest, mut poison) = (simd.splat(f32::NEG_INFINITY), zero);
+            for logits in run.chunks(LANES) {
+                let logits = simd.load_padded(logits, f32::NEG_INFINITY);
+                largest = simd.max(logits, largest);
+                // Zero times NaN or +∞ is NaN.
+                poison = simd.mul_add(simd.max(zero, logits), zero, poison);
+            }
+            if simd.sum(poison).is_nan() {
+                return None;
+            }
+            let largest = simd.largest(largest);
             if largest > top {
                 (top, start) = (largest, Some(index * RUN));
             }

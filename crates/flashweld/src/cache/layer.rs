@@ -48,11 +48,11 @@ impl KvCache {
         for (name, len) in [("keys", keys.len()), ("values", values.len())] {
             require!(OP, len == elements, "`{name}` has {len} elements, but the step needs {elements}");
         }
-        let store = RopeCache { tokens, epilogue }.plan(&self.device)?;
+        let store = RopeCache::new(tokens, epilogue).plan(&self.device)?;
         self.write_with(stream, plan, layer, |kv, positions, spare| {
             let queries = spare.view_mut().cast().slice(0..elements)?;
             let views = QkvViews { bias: None, frequencies: None, positions: Some(positions), queries, kv };
-            store.run(stream, [keys, keys, values], views)
+            store.run(stream, [keys, keys, values], None, views)
         })
     }
 

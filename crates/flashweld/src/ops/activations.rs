@@ -90,12 +90,20 @@ pub struct RmsNorm {
     pub width: usize,
     /// Added to the mean square.
     pub epsilon: f32,
+    /// Whether the result is added to what the output already holds.
+    pub residual: bool,
 }
 
 impl RmsNorm {
+    /// A norm that overwrites its output.
+    pub const fn new(tokens: usize, width: usize, epsilon: f32) -> Self {
+        Self { tokens, width, epsilon, residual: false }
+    }
+
     /// Validates the descriptor and compiles its kernel.
     pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
-        Plan::new(device, self, &Op::RmsNorm { tokens: self.tokens, width: self.width, epsilon: self.epsilon })
+        let Self { tokens, width, epsilon, residual } = self;
+        Plan::new(device, self, &Op::RmsNorm { tokens, width, epsilon, residual })
     }
 }
 

@@ -74,7 +74,11 @@ impl Gate {
     /// Validates the descriptor and compiles its kernel.
     pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
         let Self { tokens, width, activation } = self;
-        Plan::new(device, self, &Op::Finish { tokens, rows: vec![width; 2], epilogue: Epilogue::Gate(activation) })
+        Plan::new(
+            device,
+            self,
+            &Op::Finish { tokens, rows: vec![width; 2], epilogue: Epilogue::Gate(activation), head_norm: None },
+        )
     }
 }
 

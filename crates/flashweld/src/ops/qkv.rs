@@ -120,32 +120,47 @@ impl Plan<Qkv> {
 }
 
 /// The last step of [`Qkv`] on its own: bias, RoPE and the cache write, on Q, K and V that are already in memory.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// In the place of the bias it can normalize each head of Q and K, as Qwen3 and Gemma 3 do.
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct RopeCache {
     /// The tokens.
     pub tokens: usize,
     /// The heads, and which of the steps to take.
     pub epilogue: QkvEpilogue,
+    /// The epsilon of an RMSNorm of each head of Q and K, before RoPE.
+    pub head_norm: Option<f32>,
 }
 
 impl RopeCache {
+    /// The epilogue with no head norms.
+    pub const fn new(tokens: usize, epilogue: QkvEpilogue) -> Self {
+        Self { tokens, epilogue, head_norm: None }
+    }
+
     /// Validates the descriptor and compiles its kernel.
     pub fn plan(self, device: &Device) -> Result<Plan<Self>> {
-        let Self { tokens, epilogue } = self;
+        let Self { tokens, epilogue, head_norm } = self;
         epilogue.heads.validate("RoPE")?;
         let rows = epilogue.heads.widths().into();
-        Plan::new(device, self, &Op::Finish { tokens, rows, epilogue: Epilogue::Qkv(epilogue) })
+        Plan::new(device, self, &Op::Finish { tokens, rows, epilogue: Epilogue::Qkv(epilogue), head_norm })
     }
 }
 
 impl Plan<RopeCache> {
-    /// Turns the Q, K and V of `products`, each by token, head and dimension, into the outputs of `views`.
-    pub fn run(&self, stream: &Stream, products: [View<'_, f32>; 3], views: QkvViews<'_>) -> Result<()> {
+    /// Turns the Q, K and V of `products`, each by token, head and dimension, into the outputs of `views`. Exactly if
+    /// the plan has head norms, `norms` holds the weights of a head of Q and then those of K.
+    pub fn run(
+        &self,
+        stream: &Stream,
+        products: [View<'_, f32>; 3],
+        norms: Option<View<'_, f32>>,
+        views: QkvViews<'_>,
+    ) -> Result<()> {
         let mut binder = self.bind();
         for (index, product) in (0..).zip(products) {
             binder.add(Role::Matrix(index), product)?;
         }
-        views.bind(&mut binder, &self.descriptor().epilogue)?;
+        views.bind(binder.add_some(Role::Norm, norms)?, &self.descriptor().epilogue)?;
         binder.run(stream)
     }
 }

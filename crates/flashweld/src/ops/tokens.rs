@@ -32,7 +32,7 @@ impl Plan<Embed> {
 ///
 /// A draw depends on [`Sampling::seed`] and on the row's own seed and counter, but not on where the row is. The op then
 /// increments the counter, unless it is [`crate::NO_POSITION`]. With positions as the counters, a captured decode step
-/// leaves its own next input. NaN logits are never drawn, and a row with no logit above -∞ gives `u32::MAX`.
+/// leaves its own next input. A row with any NaN or +∞, or with no logit above -∞, gives `u32::MAX`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Sample {
     /// The rows of logits.
