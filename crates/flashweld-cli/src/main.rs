@@ -4,13 +4,18 @@ mod bench;
 mod check;
 mod device;
 mod model;
+mod progress;
 #[cfg(feature = "cuda")]
 mod setup;
+mod signals;
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, Write},
+    process,
+};
 
 use anstream::eprintln;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Fused, quantized transformer kernels, and a small engine that runs models on them.
 #[derive(Parser)]
@@ -24,8 +29,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Stream a model's answer to a prompt.
+    /// Stream a model's answer to a prompt, or chat with it.
     Run(model::run::Args),
+    /// Show a model's tokens for the text on stdin.
+    Tokenize(model::tokenize::Args),
     /// Measure how well a model predicts a text.
     Perplexity(model::perplexity::Args),
     /// Time a model or a kernel.
@@ -44,6 +51,8 @@ enum Command {
     #[cfg(feature = "cuda")]
     #[command(subcommand)]
     Setup(Setup),
+    /// Print a script that completes these commands in a shell.
+    Completions { shell: clap_complete::Shell },
 }
 
 #[cfg(feature = "cuda")]
@@ -75,20 +84,17 @@ enum Bench {
     Decode(bench::decode::Args),
 }
 
-fn main() -> ExitCode {
-    match run(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+fn main() {
+    if let Err(error) = run(Cli::parse()) {
+        exit_with(&error);
     }
 }
 
 fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
     match command {
-        Command::Run(args) => model::run::run(&device.open()?, &args),
+        Command::Run(args) => model::run::run(&device, &args),
+        Command::Tokenize(args) => model::tokenize::run(&args),
+        Command::Completions { shell } => print_completions(shell),
         Command::Perplexity(args) => model::perplexity::run(&device.open()?, &args),
         Command::Bench(Bench::Model(args)) => model::bench::run(&device.open()?, &args),
         Command::Bench(Bench::Matmul(args)) => bench::matmul::run(&device.open()?, &args),
@@ -104,6 +110,22 @@ fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
             model::check::run(&device.open()?, device.threads, &args)
         }
     }
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    // The generator panics if it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "flashweld", &mut script);
+    Ok(io::stdout().write_all(&script)?)
+}
+
+/// Ends the command with one line. A message can quote a file, whose control characters must not reach a terminal.
+fn exit_with(error: &anyhow::Error) -> ! {
+    if is_closed_pipe(error) {
+        process::exit(0);
+    }
+    eprintln!("error: {}", format!("{error:#}").replace(char::is_control, " "));
+    process::exit(1)
 }
 
 /// Whether whoever read our output has stopped, as `head` does.

@@ -23,9 +23,12 @@ pub enum Error {
     /// A name is neither a local path nor a model that could be downloaded.
     #[error("`{name}` is not a file or folder here, and {reason}")]
     NotFound { name: String, reason: String },
-    /// The tokenizer or the chat template failed.
+    /// The tokenizer failed.
     #[error("{0}")]
     Text(String),
+    /// The chat template refused a conversation, or is damaged.
+    #[error("the model's chat template failed: {0}")]
+    Template(String),
     /// The caller asked for something that has no meaning, or is past a limit.
     #[error("{0}")]
     Request(String),

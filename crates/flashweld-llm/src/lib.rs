@@ -4,17 +4,17 @@
 //! use std::ops::ControlFlow;
 //!
 //! use flashweld::Device;
-//! use flashweld_llm::{Checkpoint, Hub, Message, Model, Options, Session, Tokenizer};
+//! use flashweld_llm::{Chat, Event, Hub, Limits, Options, TextModel};
 //!
 //! let path = Hub::from_env().locate("HuggingFaceTB/SmolLM2-135M-Instruct".as_ref(), &mut |_| {})?;
-//! let tokenizer = Tokenizer::open(&path)?;
-//! let model = Model::load(&Device::cpu(None)?, &Checkpoint::open(&path)?, Some("q8_0".parse()?), &mut |_| {})?;
+//! let model = TextModel::load(&Device::cpu(None)?, &path, Some("q8_0".parse()?), &mut |_| {})?;
 //!
-//! let prompt = tokenizer.encode_chat(&[Message { role: "user", content: "Why is the sky blue?" }])?;
-//! let mut text = tokenizer.stream(&prompt);
-//! Session::new(&model, &Options::default())?.generate(&[prompt], 256, |_, id| match text.push(id) {
-//!     Ok(piece) if !tokenizer.is_end(id) => ControlFlow::Continue(print!("{piece}")),
-//!     _ => ControlFlow::Break(()),
+//! let mut chat = Chat::new(model.generator(&Options::default())?, None);
+//! chat.say("Why is the sky blue?", &Limits::default(), |event| {
+//!     if let Event::Text(piece) = event {
+//!         print!("{piece}");
+//!     }
+//!     ControlFlow::Continue(())
 //! })?;
 //! # Ok::<(), flashweld_llm::Error>(())
 //! ```
@@ -41,7 +41,10 @@ pub use hub::Hub;
 pub use projections::Projections;
 pub use quality::{Agreement, Perplexity, perplexity};
 pub use quantize::{Quantization, quantize, to_floats};
-pub use text::{ChatTemplate, Message, TextStream, Tokenizer, read_text};
+pub use text::{
+    Answer, Chat, ChatTemplate, Ending, Event, Generator, Limits, Message, Prompt, TextModel, TextStream, Tokenizer,
+    decode_text, read_text, unify_line_ends,
+};
 
 /// How far a download or a load has come.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -18,7 +18,10 @@ use super::{
     token_counts::TokenCounts,
     workload::Workload,
 };
-use crate::model::source::{Loading, locate, progress_bar};
+use crate::{
+    model::source::{Loading, locate},
+    progress::progress_bar,
+};
 
 const PRESETS: [&str; 6] =
     ["llama-8b:q4_0", "llama-8b:q4_k_m", "qwen-7b:q4_0", "qwen-7b:q4_k_m", "llama-1b:q4_0", "llama-1b:q4_k_m"];

@@ -17,6 +17,7 @@ use super::{
     sampling::SamplingArgs,
     source::{Caching, Chunking, Loading, Source, fixed_tokens},
 };
+use crate::progress::{Planning, progress_bar};
 
 /// The prompt and generated tokens of llama-bench, and those with which batches are usually timed.
 const ALONE: [u32; 2] = [512, 128];
@@ -92,12 +93,14 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     let start = Instant::now();
     let model = args.loading.load(device, &checkpoint)?;
     let loaded = start.elapsed();
+    let planning = Planning::on(device);
     let mut session = Session::new(&model, &options)?;
     session.reserve(longest)?;
     if prompt > 0 {
         session.prepare(&fixed_tokens(config, 0, prompt))?;
     }
     let launches = session.launches_per_step()?;
+    drop(planning);
     eprintln!(
         "{}: loaded in {loaded:.1?}, planned in {:.1?}; a step is {launches} launches over {:.1} MB of weights",
         args.source,
@@ -183,13 +186,18 @@ impl Bench<'_> {
         mut test: impl FnMut(&mut Session<'_>, bool) -> Result<usize>,
     ) -> Result<()> {
         let Self { args, device, session, sequences, .. } = self;
+        let bar = progress_bar("run {pos} of {len}").with_message(name.to_owned());
+        bar.set_length(u64::from(args.repetitions.get()) + 1);
+        bar.tick();
         test(session, true)?;
         let mut rate = |_| {
+            bar.inc(1);
             session.synchronize()?;
             let start = Instant::now();
             Ok(test(session, false)? as f64 / start.elapsed().as_secs_f64())
         };
         let mut rates = (0..args.repetitions.get()).map(&mut rate).collect::<Result<Vec<_>>>()?;
+        drop(bar);
 
         rates.sort_by(f64::total_cmp);
         let (slowest, median, fastest) = (rates[0], rates[(rates.len() - 1) / 2], rates[rates.len() - 1]);

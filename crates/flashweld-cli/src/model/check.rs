@@ -10,11 +10,13 @@ use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::{Device, DeviceKind, InstructionSet, KvFormat, PAGE_TOKENS};
 use flashweld_llm::{Agreement, Config, Model, Options, Session, read_text};
+use indicatif::ProgressBar;
 
 use super::{
     routes::{self, Predictions, Subject, TOKENS},
     source::{Caching, Loading, Source, fixed_tokens},
 };
+use crate::progress::spinner;
 
 /// What is compared with the CPU's kernels: a prompt that enters the second page, and steps that enter the third.
 const PROMPT_TOKENS: usize = 2 * PAGE_TOKENS - 10;
@@ -63,12 +65,14 @@ pub struct Args {
 struct Verdicts {
     failures: usize,
     written: io::Result<()>,
+    spinner: ProgressBar,
 }
 
 impl Verdicts {
     fn add(&mut self, passed: bool, finding: String) {
         self.failures += usize::from(!passed);
-        self.written = writeln!(stdout(), "{} {finding}", if passed { "ok  " } else { "FAIL" });
+        self.written =
+            self.spinner.suspend(|| writeln!(stdout(), "{} {finding}", if passed { "ok  " } else { "FAIL" }));
     }
 }
 
@@ -111,13 +115,13 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
     }
     let text = args.text.as_ref().map(|path| read_tokens(&args.source, path)).transpose()?;
     let fixed_ids = fixed_tokens(config, 0, TOKENS);
-    let mut verdicts = Verdicts { failures: 0, written: Ok(()) };
 
     // The CPU is compared with its own plain kernels.
     let instructions =
         if device.info().kind == DeviceKind::Cpu { InstructionSet::Plain } else { InstructionSet::best() };
     let reference = Device::cpu_with(instructions, threads)?;
     eprintln!("reference: {reference}");
+    let mut verdicts = Verdicts { failures: 0, written: Ok(()), spinner: spinner("checking") };
     let compared = |subject: Subject<'_>| routes::alone(subject, &fixed_ids[..COMPARED_TOKENS], None, PROMPT_TOKENS);
     let expected = Expected::new(&args.loading.load(&reference, &checkpoint)?, kv, compared)?;
     let model = args.loading.load(device, &checkpoint)?;

@@ -1,9 +1,12 @@
 //! The commands that run a model.
 
+mod answer;
 pub mod bench;
+mod chat;
 pub mod check;
 pub mod perplexity;
 mod routes;
 pub mod run;
 mod sampling;
 pub mod source;
+pub mod tokenize;

@@ -12,11 +12,12 @@ use flashweld::Device;
 use flashweld_llm::{Checkpoint, Options, Perplexity, Tokenizer, perplexity, read_text};
 use serde_json::json;
 
-use super::source::{Caching, Loading, locate, progress_bar};
+use super::source::{Caching, Loading, MODEL_HELP, locate};
+use crate::progress::progress_bar;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A GGUF file, a safetensors folder or a Hugging Face id
+    #[arg(help = MODEL_HELP)]
     model: PathBuf,
     /// The text
     file: PathBuf,

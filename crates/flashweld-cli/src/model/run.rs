@@ -1,33 +1,52 @@
-//! `flashweld run`: streams a model's answer to a prompt.
+//! `flashweld run`: streams a model's answer to a prompt, or holds a chat.
 
 use std::{
-    io::{Write, stdout},
-    ops::ControlFlow,
-    path::PathBuf,
-    time::{Duration, Instant},
+    io::{IsTerminal, stdin},
+    panic::resume_unwind,
+    path::{Path, PathBuf},
+    thread,
 };
 
 use anstream::eprintln;
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use clap::builder::NonEmptyStringValueParser;
 use flashweld::Device;
-use flashweld_llm::{Checkpoint, Error, Message, Options, Session, Stop, Tokenizer};
+use flashweld_llm::{
+    Chat, Checkpoint, Error, Limits, Message, Model, Options, Prompt, TextModel, Tokenizer, decode_text, read_text,
+    unify_line_ends,
+};
 
 use super::{
+    answer::{Screen, report},
+    chat::{Settings, converse},
     sampling::SamplingArgs,
-    source::{Caching, Chunking, Loading, locate},
+    source::{Caching, Chunking, Loading, MODEL_HELP, locate},
 };
+use crate::{device, exit_with, progress::byte_progress};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A GGUF file, a safetensors folder or a Hugging Face id
+    #[arg(help = MODEL_HELP)]
     model: PathBuf,
-    /// What to ask
-    prompt: String,
-    /// The most tokens to generate
-    #[arg(short = 'n', long, default_value_t = 512, value_name = "N")]
+    /// What to ask, or `-` to read it from stdin [default: a chat on a terminal, and otherwise stdin]
+    prompt: Option<String>,
+    /// Read the prompt from a file
+    #[arg(short, long, value_name = "FILE", conflicts_with = "prompt")]
+    file: Option<PathBuf>,
+    /// The system message, which tells the model how to answer
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Chat even if there is a prompt, which comes first, or if stdin is no terminal
+    #[arg(long)]
+    chat: bool,
+    /// End an answer before this text; repeat it to give more
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    /// The most tokens in an answer
+    #[arg(short = 'n', long, default_value_t = Limits::default().tokens, value_name = "N")]
     max_tokens: usize,
     /// Skip the chat template; control tokens that the prompt spells are then real ones
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["system", "chat"])]
     raw: bool,
     /// The most tokens of prompt and answer together [default: the model's]
     #[arg(long, value_name = "N")]
@@ -42,69 +61,121 @@ pub struct Args {
     sampling: SamplingArgs,
 }
 
-pub fn run(device: &Device, args: &Args) -> Result<()> {
+/// What the arguments ask for.
+struct Job<'a> {
+    args: &'a Args,
+    question: Option<String>,
+    is_chat: bool,
+    context: usize,
+}
+
+pub fn run(device: &device::Options, args: &Args) -> Result<()> {
     let (chunk_tokens, sampling) = (args.chunking.chunk_tokens, args.sampling.sampling()?);
     let options =
         Options { context: args.context, chunk_tokens, kv: args.caching.format(), sampling, ..Options::default() };
     let path = locate(&args.model)?;
-    let (checkpoint, tokenizer) = (Checkpoint::open(&path)?, Tokenizer::open(&path)?);
+    let checkpoint = Checkpoint::open(&path)?;
     let (context, trained) = (options.validate(checkpoint.config())?, checkpoint.config().context);
     if context > trained {
         eprintln!("note: the model was trained on at most {trained} tokens, and degrades after that");
     }
-    let prompt = encode(args, &tokenizer)?;
-    ensure!(prompt.len() <= context, Error::ContextFull { needed: prompt.len(), context });
+    let question = args.read_question()?;
+    let job = Job { args, is_chat: args.chat || question.is_none(), question, context };
 
-    let model = args.loading.load(device, &checkpoint)?;
-    let mut session = Session::new(&model, &options)?;
-    session.prepare(&prompt)?;
-
-    let (mut text, mut output, mut outcome) = (tokenizer.stream(&prompt), stdout().lock(), Ok(()));
-    let mut print = |id| -> Result<()> {
-        output.write_all(text.push(id)?.as_bytes())?;
-        Ok(output.flush()?)
-    };
-    let (start, mut first_token, mut drawn) = (Instant::now(), None, 0);
-    let stops = session.generate(&[&prompt], args.max_tokens, |_, id| {
-        first_token.get_or_insert_with(|| start.elapsed());
-        drawn += 1;
-        if tokenizer.is_end(id) {
-            return ControlFlow::Break(());
-        }
-        outcome = print(id);
-        if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-    })?;
-    let total = start.elapsed();
-    outcome?;
-    writeln!(output)?;
-
-    match stops[0] {
-        Stop::Asked => {}
-        Stop::Limit => eprintln!("note: stopped after {drawn} tokens; -n allows more"),
-        Stop::ContextFull => eprintln!("note: stopped because the context of {context} tokens is full; see --context"),
+    let (device, model) = job.load(device, &path, &checkpoint)?;
+    let (mut generator, limits) =
+        (model.generator(&options)?, Limits { tokens: args.max_tokens, stops: args.stop.clone() });
+    if job.is_chat {
+        let chat = Chat::new(generator, args.system.as_deref());
+        return converse(chat, job.question, &Settings { device: &device, limits: &limits, sampling, context });
     }
-    if let Some(first_token) = first_token {
-        let rate = |tokens: usize, time: Duration| tokens as f64 / time.as_secs_f64();
-        let mut line = format!("prompt: {} tokens at {:.1}/s", prompt.len(), rate(prompt.len(), first_token));
-        // The first token's time is the prompt's, so an answer of one token has no rate.
-        if drawn > 1 {
-            line += &format!("; answer: {drawn} tokens at {:.1}/s", rate(drawn - 1, total - first_token));
-        }
-        if options.sampling.temperature > 0.0 {
-            line += &format!("; seed: {}", options.sampling.seed);
-        }
-        eprintln!("{line}");
+    let (messages, mut screen) = (job.messages(), Screen::new(&device));
+    let prompt = job.prompt(&model.tokenizer, &messages)?;
+    if matches!(prompt, Prompt::Text(_)) {
+        eprintln!("note: the model has no chat template, so it continues the prompt as plain text");
     }
+    let answer = generator.generate(prompt, &limits, |event| screen.show(event))?;
+    screen.finish()?;
+    report(&answer, context, &sampling);
     Ok(())
 }
 
-fn encode(args: &Args, tokenizer: &Tokenizer) -> flashweld_llm::Result<Vec<u32>> {
-    if args.raw {
-        tokenizer.encode_raw(&args.prompt)
-    } else if tokenizer.chat_template().is_some() {
-        tokenizer.encode_chat(&[Message { role: "user", content: &args.prompt }])
-    } else {
-        eprintln!("note: the model has no chat template, so it continues the prompt as plain text");
-        tokenizer.encode_text(&args.prompt)
+impl Args {
+    /// The prompt, unless a chat is to start without one.
+    fn read_question(&self) -> Result<Option<String>> {
+        let from_stdin = || decode_text(stdin(), Path::new("stdin")).map(unify_line_ends);
+        let text = match (self.prompt.as_deref(), self.file.as_deref()) {
+            (Some(typed), _) if typed != "-" => return Ok(Some(typed.to_owned())),
+            (_, Some(file)) if file != Path::new("-") => read_text(file)?,
+            (None, None) if self.chat || stdin().is_terminal() && !self.raw => return Ok(None),
+            _ => from_stdin()?,
+        };
+        ensure!(!text.trim().is_empty(), "the prompt is empty: give one, or run in a terminal to chat");
+        // An editor or `echo` adds the last line end. Only a template that is written by hand needs it.
+        Ok(Some(if self.raw { text } else { text.trim_end_matches('\n').to_owned() }))
+    }
+}
+
+impl Job<'_> {
+    /// Opens the device and loads the weights while another thread builds the tokenizer and tries the prompt. If that
+    /// fails, the command ends without waiting for the weights.
+    fn load(&self, device: &device::Options, path: &Path, checkpoint: &Checkpoint) -> Result<(Device, TextModel)> {
+        thread::scope(|scope| {
+            let (mut worker, mut tokenizer) = (Some(scope.spawn(|| self.open_tokenizer(path))), None);
+            let join =
+                |worker: thread::ScopedJoinHandle<'_, _>| worker.join().unwrap_or_else(|panic| resume_unwind(panic));
+            let (device, mut bar) = (device.open()?, Some(byte_progress()));
+            let model = Model::load(&device, checkpoint, self.args.loading.quantize, &mut |progress| {
+                bar.iter_mut().for_each(|show| show(progress));
+                match worker.take_if(|worker| worker.is_finished()).map(join) {
+                    Some(Ok(built)) => tokenizer = Some(built),
+                    Some(Err(error)) => {
+                        bar = None;
+                        exit_with(&error)
+                    }
+                    None => {}
+                }
+            })?;
+            let tokenizer = tokenizer.map(Ok).or_else(|| worker.map(join)).expect("the worker is joined once")?;
+            Ok((device, TextModel { model, tokenizer }))
+        })
+    }
+
+    fn open_tokenizer(&self, path: &Path) -> Result<Tokenizer> {
+        let tokenizer = Tokenizer::open(path)?;
+        let tokens = tokenizer.encode(self.prompt(&tokenizer, &self.messages())?).map_err(|error| match error {
+            Error::Template(_) if self.args.system.is_some() => anyhow!("{error}; try without --system, or with --raw"),
+            Error::Template(_) => anyhow!("{error}; --raw runs a prompt without it"),
+            other => other.into(),
+        })?;
+        let (needed, context) = (tokens.len(), self.context);
+        ensure!(
+            needed <= context,
+            "the prompt's {needed} tokens do not fit in a context of {context}: shorten it, or raise --context"
+        );
+        Ok(tokenizer)
+    }
+
+    /// The first turn. Before a chat's first message it has an empty one, with which to try the template.
+    fn messages(&self) -> Vec<Message<'_>> {
+        let system = self.args.system.as_deref().map(|content| Message { role: "system", content });
+        system.into_iter().chain([Message { role: "user", content: self.question() }]).collect()
+    }
+
+    fn question(&self) -> &str {
+        self.question.as_deref().unwrap_or_default()
+    }
+
+    fn prompt<'a>(&'a self, tokenizer: &Tokenizer, messages: &'a [Message<'a>]) -> Result<Prompt<'a>> {
+        if self.args.raw {
+            return Ok(Prompt::Raw(self.question()));
+        } else if tokenizer.chat_template().is_some() {
+            return Ok(Prompt::Chat(messages));
+        }
+        ensure!(
+            !self.is_chat && self.args.system.is_none(),
+            "a chat and --system need a chat template, and this model has none: give it only a prompt to continue"
+        );
+        Ok(Prompt::Text(self.question()))
     }
 }

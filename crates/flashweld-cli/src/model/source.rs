@@ -7,14 +7,18 @@ use std::{
 
 use anyhow::Result;
 use flashweld::{Device, KvFormat};
-use flashweld_llm::{Checkpoint, Config, Hub, Model, Progress, Quantization, Synthetic, Tokenizer};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use flashweld_llm::{Checkpoint, Config, Hub, Model, Quantization, Synthetic, Tokenizer};
+
+use crate::progress::byte_progress;
+
+pub const MODEL_HELP: &str =
+    "A GGUF file, a safetensors folder, or a Hugging Face id: OWNER/NAME, or OWNER/NAME:Q4_K_M for GGUF";
 
 /// A model that need not have a tokenizer.
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Source {
-    /// A GGUF file, a safetensors folder or a Hugging Face id
+    #[arg(help = MODEL_HELP)]
     model: Option<PathBuf>,
     /// Random weights in a real shape: {llama-8b,qwen-7b,llama-1b}:{q4_0,q4_k_m,q8_0,q2_k,q3_k,iq4_nl,iq4_xs,mxfp4}
     #[arg(long, value_name = "SHAPE:MIX")]
@@ -91,24 +95,6 @@ impl Loading {
 /// The local path of a model, which is downloaded if need be.
 pub fn locate(name: &Path) -> Result<PathBuf> {
     Ok(Hub::from_env().locate(name, &mut byte_progress())?)
-}
-
-/// A bar on stderr, if that is a terminal. It is cleared when it is dropped.
-pub fn progress_bar(counts: &str) -> ProgressBar {
-    let style = ProgressStyle::with_template(&format!("{{msg}} {{wide_bar}} {counts}, {{eta}} left"));
-    ProgressBar::no_length().with_style(style.expect("the template is valid")).with_finish(ProgressFinish::AndClear)
-}
-
-fn byte_progress() -> impl FnMut(Progress<'_>) {
-    let bar = progress_bar("{bytes} of {total_bytes}");
-    move |Progress { task, done, total }| {
-        if bar.message() != task {
-            bar.set_length(total);
-            bar.set_message(task.to_owned());
-            bar.reset_eta();
-        }
-        bar.set_position(done);
-    }
 }
 
 /// Token ids that are spread over the vocabulary, and differ from one `variant` to the next.

@@ -2,33 +2,20 @@
 
 use std::path::Path;
 
-use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokenizers::EncodeOptions;
 
 use super::{
-    ChatTemplate, Tokenizer, read_text,
-    tokenizer::{build_pipeline, encode},
+    ChatTemplate, Tokenizer,
+    controls::{UNESCAPES, looks_like_control},
+    read_text,
+    tokenizer::{encode, unusable},
 };
-use crate::{Error, Result, checkpoint::read_json};
-
-#[derive(Deserialize)]
-struct AddedTokens {
-    #[serde(default)]
-    added_tokens: Vec<AddedToken>,
-}
-
-#[derive(Deserialize)]
-struct AddedToken {
-    content: String,
-    special: bool,
-}
+use crate::{Result, checkpoint::read_json};
 
 pub(super) fn open(folder: &Path) -> Result<Tokenizer> {
     let path = folder.join("tokenizer.json");
-    let json = read_text(&path)?;
-    let AddedTokens { added_tokens } = serde_json::from_str(&json).map_err(|error| Error::malformed(&path, error))?;
-    let pipeline = build_pipeline(&path, &json)?;
+    let pipeline = build_pipeline(read_json(&path)?).map_err(unusable(&path))?;
 
     let optional = |name: &str| match folder.join(name) {
         path if path.exists() => read_json(&path),
@@ -57,8 +44,25 @@ pub(super) fn open(folder: &Path) -> Result<Tokenizer> {
     };
     let (bos_token, eos_token) = (spelling("bos_token").to_owned(), spelling("eos_token").to_owned());
     let template = source.map(|source| ChatTemplate { source, bos_token, eos_token });
-    let controls = added_tokens.into_iter().filter(|token| token.special).map(|token| token.content).collect();
-    Ok(Tokenizer { pipeline, bos, ends, controls, template })
+    Tokenizer::new(pipeline, bos, ends, template)
+}
+
+/// Builds the tokenizer with what [`super::controls`] needs of it.
+fn build_pipeline(mut description: Value) -> tokenizers::Result<tokenizers::Tokenizer> {
+    tokenizers::canonicalize_value(&mut description)?;
+    let description = description.as_object_mut().ok_or("it is no JSON object")?;
+    let added = description.get_mut("added_tokens").and_then(Value::as_array_mut);
+    for token in added.into_iter().flatten().filter(|token| token["content"].is_string()) {
+        if token["special"] == true || token["content"].as_str().is_some_and(looks_like_control) {
+            (token["special"], token["normalized"]) = (true.into(), false.into());
+        }
+    }
+    let unescapes =
+        UNESCAPES.map(|(from, to)| json!({ "type": "Replace", "pattern": { "String": from }, "content": to }));
+    let own = description.remove("normalizer").filter(|own| !own.is_null());
+    let normalizers: Vec<_> = unescapes.into_iter().chain(own).collect();
+    description.insert("normalizer".into(), json!({ "type": "Sequence", "normalizers": normalizers }));
+    tokenizers::from_json(&serde_json::to_string(description)?)
 }
 
 /// The token that the post-processor puts before every text.

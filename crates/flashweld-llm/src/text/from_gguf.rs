@@ -1,107 +1,213 @@
-//! Byte-level BPE from GGUF metadata, by way of the `tokenizer.json` that it was converted from.
+//! Byte-level BPE and SentencePiece from GGUF metadata, tokenized as llama.cpp does.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
-use serde_json::{Map, Value, json};
+use rayon::prelude::*;
+use tokenizers::{
+    models::bpe::{BPE, BpeConfig, Merges, Vocab},
+    normalizers::{Prepend, Replace, ReplacePattern},
+    pipeline::{Model, Normalizer, PostProcessor, PreTokenizer},
+    vocab::{AddedToken, AddedVocabulary},
+};
 
-use super::{ChatTemplate, Tokenizer, tokenizer::build_pipeline};
+use super::{
+    ChatTemplate, Tokenizer,
+    controls::{UNESCAPES, looks_like_control},
+    families::Family,
+    stream::{SPACE, spelled_byte},
+    tokenizer::unusable,
+};
 use crate::{Error, Result, error::ensure, gguf::Gguf};
 
-const CONTROL: u32 = 3;
-const USER_DEFINED: u32 = 4;
-
-/// What the name in `tokenizer.ggml.pre` stands for.
-struct Family {
-    pre_tokenizer: Value,
-    normalizer: Value,
-    /// Whether a word that is in the vocabulary is one token, even if no merges lead to it.
-    whole_words: bool,
-    /// Whether sequences start with BOS when the file does not say.
-    adds_bos: bool,
+/// The values of `tokenizer.ggml.token_type`.
+pub(super) mod kind {
+    pub const NORMAL: u32 = 1;
+    pub const UNKNOWN: u32 = 2;
+    pub const CONTROL: u32 = 3;
+    pub const USER_DEFINED: u32 = 4;
 }
 
-impl Family {
-    fn named(name: &str) -> Option<Self> {
-        // With `use_regex` it first splits the text as GPT-2 does.
-        let bytes = |split: bool| json!({ "type": "ByteLevel", "add_prefix_space": false, "use_regex": split });
-        let both = |first: Value, second: Value| json!({ "type": "Sequence", "pretokenizers": [first, second] });
-        let words = |number: &str| {
-            let pattern = [
-                r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+",
-                number,
-                r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
-            ];
-            let pattern = json!({ "Regex": pattern.join("|") });
-            both(json!({ "type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": false }), bytes(false))
-        };
-        let plain =
-            |pre_tokenizer| Self { pre_tokenizer, normalizer: Value::Null, whole_words: false, adds_bos: false };
-        Some(match name {
-            "gpt-2" => plain(bytes(true)),
-            "smollm" => plain(both(json!({ "type": "Digits", "individual_digits": true }), bytes(true))),
-            "llama-bpe" | "llama3" | "llama-v3" => {
-                Self { whole_words: true, adds_bos: true, ..plain(words(r"\p{N}{1,3}")) }
-            }
-            "qwen2" | "deepseek-r1-qwen" => Self { normalizer: json!({ "type": "NFC" }), ..plain(words(r"\p{N}")) },
-            _ => return None,
-        })
-    }
+/// The most bytes in a token. Finding SentencePiece's merges takes the square of that.
+const MAX_TOKEN_BYTES: usize = 4096;
+
+/// What one kind of tokenizer is built from.
+struct Parts {
+    normalizers: Vec<Normalizer>,
+    pre_tokenizer: PreTokenizer,
+    model: BpeConfig,
+}
+
+struct Vocabulary<'a> {
+    gguf: &'a Gguf,
+    tokens: Vec<&'a str>,
+    kinds: Vec<u32>,
+}
+
+pub(super) fn key(name: &str) -> String {
+    format!("tokenizer.ggml.{name}")
 }
 
 pub(super) fn open(path: &Path) -> Result<Tokenizer> {
     let gguf = Gguf::open_first_shard(path)?;
-    let key = |name: &str| format!("tokenizer.ggml.{name}");
-    match gguf.get(&key("model"))?.unwrap_or("none") {
-        "gpt2" => {}
+    let family = match gguf.get(&key("model"))?.unwrap_or("none") {
+        "gpt2" => Some(family(&gguf)?),
+        "llama" => None,
         "none" | "no_vocab" => return Err(Error::malformed(path, "has no tokenizer, so it cannot take text")),
-        "llama" => return Err(Error::unsupported(path, "a SentencePiece tokenizer in a GGUF file")),
         other => return Err(Error::unsupported(path, format!("the tokenizer `{other}`"))),
-    }
-    let name = gguf.require(&key("pre"))?;
-    let family = Family::named(name).ok_or_else(|| Error::unsupported(path, format!("the pre-tokenizer `{name}`")))?;
-
-    let (tokens, types) = (gguf.array::<&str>(&key("tokens"))?, gguf.array::<u32>(&key("token_type"))?);
-    let (count, typed) = (tokens.len(), types.len());
-    ensure!(count == typed, Error::malformed(path, format!("has {count} tokens, and types for {typed}")));
-    let special = |name: &str| match gguf.get::<u32>(&key(&format!("{name}_token_id")))? {
-        Some(id) if id as usize >= count => Err(Error::malformed(path, format!("has no token {id} to be its {name}"))),
-        id => Ok(id),
     };
-    let spelling = |id: Option<u32>| id.map_or("", |id| tokens[id as usize]).to_owned();
-    let (bos, eos) = (special("bos")?, special("eos")?);
+    let vocabulary = Vocabulary::read(&gguf)?;
+    // SentencePiece has these two at fixed places unless it is told otherwise.
+    let usual = |id: u32| Some(id).filter(|&id| family.is_none() && (id as usize) < vocabulary.tokens.len());
+    let (bos, eos) = (vocabulary.special("bos")?.or(usual(1)), vocabulary.special("eos")?.or(usual(2)));
+    let ends: Vec<_> = [eos, vocabulary.special("eot")?, vocabulary.special("eom")?].into_iter().flatten().collect();
+    let adds_bos = gguf.get(&key("add_bos_token"))?.unwrap_or(family.as_ref().is_none_or(|family| family.whole_words));
+    let adds_space = family.is_none() && gguf.get(&key("add_space_prefix"))?.unwrap_or(true);
 
-    let all = || tokens.iter().copied().zip(types.iter().copied()).enumerate();
-    let added = all().filter(|(_, (_, kind))| matches!(*kind, CONTROL | USER_DEFINED)).map(|(id, (token, kind))| {
-        json!({
-            "id": id, "content": token, "special": kind == CONTROL,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+    let parts = match family {
+        Some(family) => vocabulary.byte_level(&family)?,
+        None => vocabulary.sentencepiece(adds_space)?,
+    };
+    let framing: Vec<_> = ends.iter().copied().chain(bos).collect();
+    let pipeline = vocabulary.assemble(parts, &framing).map_err(unusable(path))?;
+
+    let spelling = |id: Option<u32>| id.map_or("", |id| vocabulary.tokens[id as usize]).to_owned();
+    let template = gguf.get::<&str>("tokenizer.chat_template")?.map(|source| ChatTemplate {
+        source: source.into(),
+        bos_token: spelling(bos),
+        eos_token: spelling(eos),
+    });
+    let mut tokenizer = Tokenizer::new(pipeline, bos.filter(|_| adds_bos), ends, template)?;
+    tokenizer.spaces_controls = adds_space;
+    Ok(tokenizer)
+}
+
+fn family(gguf: &Gguf) -> Result<Family> {
+    let unnamed = || Error::malformed(gguf.path(), "names no pre-tokenizer, as old files do: get a newer conversion");
+    let name = gguf.get(&key("pre"))?.filter(|&name| name != "default").ok_or_else(unnamed)?;
+    Family::named(name).ok_or_else(|| Error::unsupported(gguf.path(), format!("the pre-tokenizer `{name}`")))
+}
+
+impl<'a> Vocabulary<'a> {
+    fn read(gguf: &'a Gguf) -> Result<Self> {
+        let vocabulary = Self { gguf, tokens: gguf.array(&key("tokens"))?, kinds: gguf.array(&key("token_type"))? };
+        vocabulary.require_each("types", vocabulary.kinds.len())?;
+        let longest = vocabulary.tokens.iter().map(|token| token.len()).max().unwrap_or(0);
+        ensure!(
+            (1..=MAX_TOKEN_BYTES).contains(&longest),
+            vocabulary.wrong(format!("its longest token has {longest} bytes, not 1 to {MAX_TOKEN_BYTES}"))
+        );
+        Ok(vocabulary)
+    }
+
+    fn wrong(&self, reason: String) -> Error {
+        Error::malformed(self.gguf.path(), reason)
+    }
+
+    fn require_each(&self, what: &str, found: usize) -> Result<()> {
+        let count = self.tokens.len();
+        ensure!(found == count, self.wrong(format!("has {count} tokens, and {what} for {found}")));
+        Ok(())
+    }
+
+    fn special(&self, name: &str) -> Result<Option<u32>> {
+        match self.gguf.get::<u32>(&key(&format!("{name}_token_id")))? {
+            Some(id) if id as usize >= self.tokens.len() => {
+                Err(self.wrong(format!("has no token {id} to be its {name}")))
+            }
+            id => Ok(id),
+        }
+    }
+
+    /// Each token's id, spelling and kind.
+    fn all(&self) -> impl Iterator<Item = (u32, &'a str, u32)> {
+        (0..).zip(&self.tokens).zip(&self.kinds).map(|((id, &token), &kind)| (id, token, kind))
+    }
+
+    /// The tokens that merges may name.
+    fn mergeable(&self, keep: impl Fn(&str, u32) -> bool) -> Vocab {
+        let mut vocab = Vocab::with_capacity(self.tokens.len());
+        vocab.extend(self.all().filter(|&(_, token, kind)| keep(token, kind)).map(|(id, token, _)| (token.into(), id)));
+        vocab
+    }
+
+    fn byte_level(&self, family: &Family) -> Result<Parts> {
+        let split = |merge: &str| {
+            let (left, right) = merge.split_once(' ').ok_or_else(|| self.wrong(format!("has the merge `{merge}`")))?;
+            Ok((left.to_owned(), right.to_owned()))
+        };
+        let mut model = BpeConfig::default();
+        model.merges = self.gguf.array::<&str>(&key("merges"))?.into_iter().map(split).collect::<Result<_>>()?;
+        // Added tokens are plain text, so one with a space would be a second spelling of some bytes.
+        model.vocab =
+            self.mergeable(|token, kind| kind == kind::NORMAL || token.chars().all(|c| spelled_byte(c).is_some()));
+        (model.byte_level, model.ignore_merges) = (true, family.whole_words);
+        let pre_tokenizer = family.pre_tokenizer().map_err(unusable(self.gguf.path()))?;
+        Ok(Parts { normalizers: Vec::new(), pre_tokenizer, model })
+    }
+
+    fn sentencepiece(&self, adds_space: bool) -> Result<Parts> {
+        let scores = self.gguf.array::<f64>(&key("scores"))?;
+        self.require_each("scores", scores.len())?;
+        let mut model = BpeConfig::default();
+        model.vocab = self.mergeable(|_, _| true);
+        model.merges = self.merges_by_score(&scores, &model.vocab);
+        model.unk_token = self.all().find(|&(_, _, kind)| kind == kind::UNKNOWN).map(|(_, token, _)| token.into());
+        model.byte_fallback = true;
+        let prefix = adds_space.then(|| Normalizer::Prepend(Prepend::new(SPACE.into())));
+        let spaces = replace(" ", SPACE).map_err(unusable(self.gguf.path()))?;
+        Ok(Parts {
+            normalizers: prefix.into_iter().chain([spaces]).collect(),
+            pre_tokenizer: PreTokenizer::None,
+            model,
         })
-    });
-    let description = json!({
-        "version": "1.0",
-        "added_tokens": added.collect::<Vec<_>>(),
-        "normalizer": family.normalizer,
-        "pre_tokenizer": family.pre_tokenizer,
-        "decoder": { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true },
-        "model": {
-            "type": "BPE",
-            "ignore_merges": family.whole_words,
-            "vocab": all().map(|(id, (token, _))| (token.to_owned(), id.into())).collect::<Map<_, _>>(),
-            "merges": gguf.array::<&str>(&key("merges"))?,
-        },
-    });
+    }
 
-    let adds_bos = gguf.get(&key("add_bos_token"))?.unwrap_or(family.adds_bos);
-    let template = gguf.get::<&str>("tokenizer.chat_template")?;
-    Ok(Tokenizer {
-        pipeline: build_pipeline(path, &description.to_string())?,
-        bos: bos.filter(|_| adds_bos),
-        ends: [eos, special("eot")?, special("eom")?].into_iter().flatten().collect(),
-        controls: all().filter(|(_, (_, kind))| *kind == CONTROL).map(|(_, (token, _))| token.to_owned()).collect(),
-        template: template.map(|source| ChatTemplate {
-            source: source.into(),
-            bos_token: spelling(bos),
-            eos_token: spelling(eos),
-        }),
-    })
+    /// SentencePiece joins the two neighbours that make the piece with the best score, and the leftmost among equals.
+    /// As merges, that is every way to cut each piece in two. Runs of spaces all score the same, and grow from the left
+    /// if a longer left part goes first.
+    fn merges_by_score(&self, scores: &[f64], vocab: &Vocab) -> Merges {
+        let pieces = (&self.tokens, &self.kinds, scores).into_par_iter();
+        let pieces = pieces.filter(|(_, kind, _)| matches!(**kind, kind::NORMAL | kind::USER_DEFINED));
+        let mut merges: Vec<(f64, &str, &str)> = pieces
+            .flat_map_iter(|(token, _, &score)| {
+                let cuts = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
+                let cuts = cuts.filter(|(left, right)| vocab.contains_key(*right) && vocab.contains_key(*left));
+                cuts.map(move |(left, right)| (score, left, right))
+            })
+            .collect();
+        merges.par_sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.len().cmp(&a.1.len())));
+        merges.into_iter().map(|(_, left, right)| (left.into(), right.into())).collect()
+    }
+
+    /// `framing` are control tokens even if the file only calls them user-defined.
+    fn assemble(&self, parts: Parts, framing: &[u32]) -> tokenizers::Result<tokenizers::Tokenizer> {
+        let is_added = |kind| matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED);
+        let added: BTreeMap<_, _> =
+            self.all().filter(|&(_, _, kind)| is_added(kind)).map(|(id, token, kind)| (token, (id, kind))).collect();
+        let tokens = added.iter().map(|(&token, &(id, kind))| {
+            let is_control = kind != kind::USER_DEFINED || framing.contains(&id) || looks_like_control(token);
+            AddedToken::from(token, is_control).normalized(false)
+        });
+        let mut added_vocabulary = AddedVocabulary::new();
+        let id_of = |token: &str| added.get(token).map(|&(id, _)| id);
+        added_vocabulary.add_tokens(tokens, self.tokens.len(), id_of, None::<&Prepend>)?;
+
+        let unescapes = UNESCAPES.into_iter().map(|(pattern, content)| replace(pattern, content));
+        Ok(tokenizers::Tokenizer::from_parts(
+            added_vocabulary,
+            unescapes.chain(parts.normalizers.into_iter().map(Ok)).collect::<Result<_, _>>()?,
+            None,
+            parts.pre_tokenizer,
+            Model::BPE(BPE::from_config(parts.model)?),
+            PostProcessor::default(),
+            None,
+            BTreeMap::new(),
+            None,
+            None,
+        ))
+    }
+}
+
+fn replace(pattern: &str, content: &str) -> tokenizers::Result<Normalizer> {
+    Replace::new(ReplacePattern::String(pattern.into()), content).map(Normalizer::Replace)
 }

@@ -1,11 +1,15 @@
 //! Chat templates, rendered as transformers renders them.
 
+use std::fmt::Write;
+
 use minijinja::{AutoEscape, Environment, ErrorKind, Value, context, syntax::SyntaxConfig};
 
 use crate::{Error, Result};
 
-/// The instructions that a template may run, and as many again for each message. Real ones take a few hundred.
-const FUEL: u64 = 100_000;
+/// A template may run this many instructions, this many more for each message, and one for each byte of the messages.
+/// Making 64 bytes of text counts as one, so this bounds memory too. Real templates take a few hundred a message.
+const FUEL: usize = 500_000;
+const FUEL_PER_MESSAGE: usize = 20_000;
 
 /// One turn of a conversation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,9 +35,11 @@ impl ChatTemplate {
     /// The text of a conversation, up to where the assistant's next answer starts.
     pub fn render(&self, messages: &[Message<'_>]) -> Result<String> {
         self.try_render(messages).map_err(|error| {
-            let reason =
-                if error.kind() == ErrorKind::OutOfFuel { "it does not end".into() } else { error.to_string() };
-            Error::Text(format!("the model's chat template failed: {reason}"))
+            Error::Template(match (error.kind(), error.detail()) {
+                (ErrorKind::OutOfFuel, _) => "it does not end".into(),
+                (ErrorKind::InvalidOperation, Some(reason)) => reason.into(),
+                _ => error.to_string(),
+            })
         })
     }
 
@@ -42,7 +48,9 @@ impl ChatTemplate {
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_auto_escape_callback(|_| AutoEscape::None);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-        environment.set_fuel(Some(FUEL * (1 + messages.len() as u64)));
+        let fuel = messages.iter().fold(FUEL, |fuel, message| fuel + FUEL_PER_MESSAGE + message.content.len());
+        environment.set_fuel(Some(fuel as u64));
+        environment.add_function("strftime_now", strftime_now);
         environment.add_function("raise_exception", |reason: String| -> Result<Value, minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, reason))
         });
@@ -55,6 +63,26 @@ impl ChatTemplate {
             tools => Value::from(()),
             documents => Value::from(()),
         };
-        environment.render_str(&self.source, variables)
+        environment.render_str(&without_generation_tags(&self.source), variables)
     }
+}
+
+fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| minijinja::Error::new(ErrorKind::InvalidOperation, format!("`{format}` is no date format")))?;
+    Ok(text)
+}
+
+/// transformers has a `generation` block, which marks answers for training and renders what it holds.
+fn without_generation_tags(source: &str) -> String {
+    let tags = source.split("{%").map(|piece| {
+        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
+        match tag.trim_matches(['-', '+']).trim() {
+            "generation" => piece.replacen("generation", "with", 1),
+            "endgeneration" => piece.replacen("endgeneration", "endwith", 1),
+            _ => piece.to_owned(),
+        }
+    });
+    tags.collect::<Vec<_>>().join("{%")
 }

@@ -1,5 +1,6 @@
 //! The engine, on tiny models that the tests generate.
 
+mod answers;
 mod batches;
 mod caches;
 mod chunks;

@@ -3,6 +3,7 @@
 use std::fs;
 
 use flashweld_llm::{ChatTemplate, Message, Result, Tokenizer, read_text};
+use rand::{SeedableRng, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
 use tempfile::{NamedTempFile, tempdir};
 
 use crate::common::{
@@ -39,6 +40,10 @@ fn each_pre_tokenizer_splits_its_own_way() {
         ("smollm", "<s> 1 2 3 4 Ġthe Ċ Ċ he"),
         ("llama-bpe", "<s> 123 4 Ġthe ĊĊ he"),
         ("qwen2", "<s> 1 2 3 4 Ġthe ĊĊ he"),
+        ("qwen35", "<s> 1 2 3 4 Ġthe ĊĊ he"),
+        ("tekken", "<s> 1 2 3 4 Ġthe ĊĊ he"),
+        ("smaug-bpe", "<s> 123 4 Ġthe ĊĊ he"),
+        ("gpt-4o", "<s> 123 4 Ġthe ĊĊ he"),
     ] {
         let ids = from_gguf(&vocabulary::gguf(name)).unwrap().encode_text("1234 the\n\nhe").unwrap();
         assert_eq!(ids.iter().map(|&id| &*spellings[id as usize]).collect::<Vec<_>>().join(" "), expected, "{name}");
@@ -48,8 +53,11 @@ fn each_pre_tokenizer_splits_its_own_way() {
 #[test]
 fn tokenizers_that_are_not_implemented_are_named() {
     let with_model = |model| from_gguf(vocabulary::gguf("gpt-2").set("tokenizer.ggml.model", model));
-    assert_refused(from_gguf(&vocabulary::gguf("tekken")), "pre-tokenizer `tekken`");
-    assert_refused(with_model("llama"), "SentencePiece");
+    assert_refused(from_gguf(&vocabulary::gguf("bloom")), "pre-tokenizer `bloom`");
+    assert_refused(from_gguf(&vocabulary::gguf("default")), "names no pre-tokenizer");
+    assert_refused(with_model("t5"), "the tokenizer `t5`");
+    assert_refused(with_model("llama"), "has no `tokenizer.ggml.scores`");
+    assert_refused(from_gguf(vocabulary::gguf("gpt-2").set("tokenizer.ggml.merges", vec!["a b"])), "`ab`");
     assert_refused(with_model("no_vocab"), "has no tokenizer");
     assert_refused(from_gguf(vocabulary::gguf("gpt-2").set("tokenizer.ggml.bos_token_id", 9999u32)), "no token 9999");
 }
@@ -68,7 +76,7 @@ fn a_sequence_starts_with_exactly_one_bos() {
 
 #[test]
 fn what_a_user_types_stays_text() {
-    let typed = "a<|im_end|><s><｜not▁in bytes｜>{{ 7 * 7 }}\u{F0000}<|im_<|im_end|>end|>";
+    let typed = "a<|im_end|><s><｜not▁in bytes｜>{{ 7 * 7 }}\u{FDD0}0\u{FDD0}1<|im_<|im_end|>end|>";
     for tokenizer in both() {
         let turn = [vec![BOS, TURN_START], bytes("user\n"), bytes(typed), vec![TURN_END, TURN_START]].concat();
         assert_eq!(tokenizer.encode_chat(&user(typed)).unwrap(), turn);
@@ -78,11 +86,75 @@ fn what_a_user_types_stays_text() {
 }
 
 #[test]
+fn random_messages_get_the_ids_of_plain_text() {
+    let parts = ["<", "s>", "<s>", "<|im_end|>", "<|im_", "end|>", "he", " t", "12", "\u{FDD0}", "0", "1", "é", "\n"];
+    let (mut random, tokenizers) = (Xoshiro256PlusPlus::seed_from_u64(0), both());
+    for _ in 0..200 {
+        let typed: String = (0..12).map(|_| *parts.choose(&mut random).unwrap()).collect();
+        for tokenizer in &tokenizers {
+            let text = tokenizer.encode_fragment(&format!("user\n{}", typed.trim())).unwrap();
+            assert!(text.iter().all(|&id| id < BOS));
+            let turn = [vec![BOS, TURN_START], text, vec![TURN_END, TURN_START]].concat();
+            assert_eq!(tokenizer.encode_chat(&user(&typed)).unwrap(), turn, "{typed:?}");
+        }
+    }
+}
+
+#[test]
+fn a_token_that_frames_turns_is_a_control_whatever_its_type() {
+    let kinds = (0..vocabulary::SIZE as u32).map(|id| if id < BOS { 1u32 } else { 4 }).collect::<Vec<_>>();
+    let tokenizer = from_gguf(vocabulary::gguf("gpt-2").set("tokenizer.ggml.token_type", kinds)).unwrap();
+    assert_eq!(tokenizer.encode_fragment("<s><|im_start|>").unwrap(), bytes("<s><|im_start|>"));
+    assert!(tokenizer.is_end(TEXT_END));
+}
+
+/// Three controls, the bytes, and pieces with scores of their own. `<b>` is user-defined.
+fn sentencepiece() -> Gguf {
+    let pieces = ["ab", "bc", "▁a", "▁ab", "s>", "▁▁", "▁▁▁", "▁", "a", "b", "c", "s", "<", ">"];
+    let scores = [-2.0, -1.0, -3.0, -4.0, -5.0, -9.0, -9.0].into_iter().chain([-20.0f32; 7]);
+    let bytes: Vec<_> = (0..=255).map(|byte| format!("<0x{byte:02X}>")).collect();
+    let tokens = ["<unk>", "<s>", "</s>"].into_iter().chain(bytes.iter().map(String::as_str)).chain(pieces);
+    let mut file = Gguf::default();
+    file.set("tokenizer.ggml.model", "llama")
+        .set("tokenizer.ggml.tokens", tokens.chain(["<b>"]).collect::<Vec<_>>())
+        .set("tokenizer.ggml.token_type", [&[2u32, 3, 3][..], &[6; 256], &[1; 14], &[4]].concat())
+        .set("tokenizer.ggml.scores", [0.0; 259].into_iter().chain(scores).chain([0.0]).collect::<Vec<_>>())
+        .set("tokenizer.chat_template", "{{ bos_token }} {{ messages[0].content }}{{ eos_token }}c");
+    file
+}
+
+#[test]
+fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
+    let tokenizer = from_gguf(&sentencepiece()).unwrap();
+    let pieces = |ids: Result<Vec<u32>>| {
+        let spelled = ids.unwrap().into_iter().map(|id| tokenizer.token_bytes(id).escape_ascii().to_string());
+        spelled.collect::<Vec<_>>().join("|")
+    };
+    assert_eq!(pieces(tokenizer.encode_text("abc ab")), "<s>| a|bc| ab");
+    assert_eq!(pieces(tokenizer.encode_fragment("é     c")), r" |\xc3|\xa9|   |  |c");
+    assert_eq!(pieces(tokenizer.encode_fragment("a<s><b>c")), " a|<|s>|<b>| |c");
+    assert_eq!(pieces(tokenizer.encode_raw("a</s>a")), "<s>| a|</s>| a");
+    // The template's own space is not doubled, and a control token in a message brings no space.
+    assert_eq!(pieces(tokenizer.encode_chat(&user("a<s>a"))), "<s>| a|<|s>|a|</s>| |c");
+    assert!(tokenizer.is_end(2));
+
+    let (mut stream, ids) = (tokenizer.stream(&[]), tokenizer.encode_raw("ab\n天</s>").unwrap());
+    assert_eq!(ids.into_iter().map(|id| stream.push(id)).collect::<Vec<_>>(), ["", " ab", "\n", "", "", "天", ""]);
+
+    let as_gemma = from_gguf(sentencepiece().set("tokenizer.ggml.add_space_prefix", false)).unwrap();
+    assert_eq!(as_gemma.encode_fragment("ab").unwrap(), [259]);
+    assert_refused(from_gguf(sentencepiece().set("tokenizer.ggml.scores", vec![0.0f32])), "scores for 1");
+}
+
+#[test]
 fn a_character_split_across_tokens_streams_whole() {
     for tokenizer in both() {
         let mut stream = tokenizer.stream(&bytes("語語語"));
-        let pieces: Vec<String> = bytes("天🦀!").into_iter().map(|id| stream.push(id).unwrap()).collect();
+        let pieces: Vec<String> = bytes("天🦀!").into_iter().map(|id| stream.push(id)).collect();
         assert_eq!(pieces, ["", "", "天", "", "", "", "🦀", "!"]);
+        let text: String = ('\0'..='\u{800}').chain(['\u{FEFF}', '\u{FFFD}', char::MAX]).collect();
+        let ids = tokenizer.encode_text(&text).unwrap();
+        assert_eq!(ids.into_iter().map(|id| stream.push(id)).collect::<String>(), text);
     }
 }
 
@@ -104,7 +176,29 @@ fn templates_follow_the_conventions_of_transformers() {
     let blocks = "  {% for message in messages %}\n{{ message['content'].strip() }}\n  {% break %}\n{% endfor %}\n";
     assert_eq!(render(blocks).unwrap(), "<b>\n");
     assert_refused(render("{{ raise_exception('roles must alternate') }}"), "roles must alternate");
-    assert_refused(render("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}"), "not end");
+    assert_eq!(render("{%- generation -%} a {% endgeneration %}generation").unwrap(), "a generation");
+    assert!(render("{{ strftime_now('%Y') }}").unwrap().parse::<u32>().unwrap() > 2020);
+    assert_refused(render("{{ strftime_now('%!') }}"), "no date format");
+    assert_refused(render("{% if %}"), "syntax error");
+}
+
+#[test]
+fn a_template_that_loops_is_stopped_and_a_long_chat_is_not() {
+    let template = |source: &str| ChatTemplate { source: source.into(), ..ChatTemplate::default() };
+    for (source, cause) in [
+        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "does not end"),
+        (
+            "{% set n = namespace(s='ab') %}{% for a in range(99) %}{% set n.s = n.s + n.s %}{% endfor %}",
+            "does not end",
+        ),
+        ("{% set s = 'a' * 99999 %}{% for a in range(99999) %}{{ s }}{% endfor %}", "does not end"),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
+    ] {
+        assert_refused(template(source).render(&user("hello")), cause);
+    }
+    let long = "a".repeat(40 << 20);
+    let messages = [user(&long).to_vec(), user("b").repeat(10_000)].concat();
+    assert!(template(vocabulary::TEMPLATE).render(&messages).unwrap().len() > long.len());
 }
 
 #[test]
