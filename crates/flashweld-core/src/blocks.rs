@@ -16,51 +16,61 @@ pub(crate) struct Group {
 }
 
 /// Fills `groups` from the bytes of one row's part of a chunk, and returns its chunk scale.
+#[inline(always)]
 pub(crate) fn read_chunk(weight_type: WeightType, bytes: &[u8], groups: &mut [Group; CHUNK_GROUPS]) -> u32 {
-    let mut each_block = |read: &dyn Fn(&[u8]) -> Group| {
-        groups.iter_mut().zip(bytes.chunks_exact(weight_type.block_bytes())).for_each(|(to, from)| *to = read(from));
-    };
+    let blocks = bytes.chunks_exact(weight_type.block_bytes());
     match weight_type {
         WeightType::F32 | WeightType::F16 | WeightType::BF16 => {
-            groups.iter_mut().zip(bytes.chunks(16)).for_each(|(to, from)| *to = Group::new(from, [0, 0]));
+            fill(groups, bytes.chunks(16), |floats| Group::new(floats, [0, 0]));
         }
-        WeightType::MXFP4 => each_block(&|block| Group::new(&block[1..17], [block[0].into(), 0])),
-        WeightType::Q4_0 | WeightType::IQ4_NL => each_block(&|block| Group::new(&block[2..18], [short(block, 0), 0])),
-        WeightType::Q4_1 => each_block(&|block| Group::new(&block[4..20], [short(block, 0), short(block, 2)])),
+        WeightType::MXFP4 => fill(groups, blocks, |block| Group::new(&block[1..17], [block[0].into(), 0])),
+        WeightType::Q4_0 | WeightType::IQ4_NL => {
+            fill(groups, blocks, |block| Group::new(&block[2..18], [short(block, 0), 0]))
+        }
+        WeightType::Q4_1 => fill(groups, blocks, |block| Group::new(&block[4..20], [short(block, 0), short(block, 2)])),
         WeightType::Q5_0 => {
-            each_block(&|block| Group::new(&block[6..22], [short(block, 0), 0]).with_fifth_bits(word(block, 2)));
+            fill(groups, blocks, |block| {
+                Group::new(&block[6..22], [short(block, 0), 0]).with_fifth_bits(word(block, 2))
+            });
         }
-        WeightType::Q5_1 => each_block(&|block| {
+        WeightType::Q5_1 => fill(groups, blocks, |block| {
             Group::new(&block[8..24], [short(block, 0), short(block, 2)]).with_fifth_bits(word(block, 4))
         }),
-        WeightType::Q8_0 => each_block(&|block| Group::new(&block[2..34], [short(block, 0), 0])),
+        WeightType::Q8_0 => fill(groups, blocks, |block| Group::new(&block[2..34], [short(block, 0), 0])),
         WeightType::Q4_K | WeightType::Q5_K => {
-            *groups = from_fn(|index| k_affine_group(bytes, index, weight_type == WeightType::Q5_K));
+            fill(groups, 0..CHUNK_GROUPS, |index| k_affine_group(bytes, index, weight_type == WeightType::Q5_K));
             return word(bytes, 0);
         }
         WeightType::Q6_K => {
-            *groups = from_fn(|index| q6_k_group(bytes, index));
+            fill(groups, 0..CHUNK_GROUPS, |index| q6_k_group(bytes, index));
             return short(bytes, 208).into();
         }
         WeightType::Q2_K => {
-            *groups = from_fn(|index| Group::from_pairs(&bytes[16..80], index, short(bytes, 2 * index)));
+            fill(groups, 0..CHUNK_GROUPS, |index| Group::from_pairs(&bytes[16..80], index, short(bytes, 2 * index)));
             return word(bytes, 80);
         }
         WeightType::Q3_K => {
-            *groups = from_fn(|index| q3_k_group(bytes, index));
+            fill(groups, 0..CHUNK_GROUPS, |index| q3_k_group(bytes, index));
             return short(bytes, 108).into();
         }
         WeightType::IQ4_XS => {
-            *groups = from_fn(|index| iq4_xs_group(bytes, index));
+            fill(groups, 0..CHUNK_GROUPS, |index| iq4_xs_group(bytes, index));
             return short(bytes, 0).into();
         }
     }
     0
 }
 
+#[inline(always)]
+fn fill<T>(groups: &mut [Group; CHUNK_GROUPS], sources: impl Iterator<Item = T>, read: impl Fn(T) -> Group) {
+    for (group, source) in groups.iter_mut().zip(sources) {
+        *group = read(source);
+    }
+}
+
 impl Group {
     /// A group whose code words are already in plane order.
-    #[inline]
+    #[inline(always)]
     fn new(code_bytes: &[u8], scales: [u16; 2]) -> Self {
         let mut padded = [0; 32];
         padded[..code_bytes.len()].copy_from_slice(code_bytes);
@@ -68,14 +78,14 @@ impl Group {
     }
 
     /// A group from 32 bytes that each hold one column's low four bits at `shift`.
-    #[inline]
+    #[inline(always)]
     fn from_nibbles(bytes: &[u8], shift: usize, scales: [u16; 2]) -> Self {
         let nibbles = |quad: usize| (word(bytes, 4 * quad) >> shift) & LOW_NIBBLES;
         Self { codes: from_fn(|plane| if plane < 4 { nibbles(plane) | nibbles(plane + 4) << 4 } else { 0 }), scales }
     }
 
     /// Group `index` of 256 two-bit codes, in which each run of 32 bytes holds four groups.
-    #[inline]
+    #[inline(always)]
     fn from_pairs(bytes: &[u8], index: usize, scales: u16) -> Self {
         let mut group = Self { scales: [scales, 0], ..Self::default() };
         for quad in 0..8 {
@@ -86,7 +96,7 @@ impl Group {
     }
 
     /// Adds bit 4 of each code, which is bit `column` of `bits`.
-    #[inline]
+    #[inline(always)]
     fn with_fifth_bits(mut self, bits: u32) -> Self {
         // The multiplication spreads a quad's four bits over four bytes.
         let spread = |quad: usize| (((bits >> (4 * quad)) & 0xF) * 0x0020_4081) & LOW_BITS;
@@ -96,13 +106,13 @@ impl Group {
 }
 
 /// The plane of one high bit, from 32 bytes that each hold one column's bit at `shift`.
-#[inline]
+#[inline(always)]
 fn bit_plane(bytes: &[u8], shift: usize) -> u32 {
     (0..8).fold(0, |plane, quad| plane | ((word(bytes, 4 * quad) >> shift) & LOW_BITS) << quad)
 }
 
 /// Q4_K and Q5_K: two f16s, twelve bytes of 6-bit scales and minimums, Q5_K's 32 bytes of high bits, the nibbles.
-#[inline]
+#[inline(always)]
 fn k_affine_group(block: &[u8], index: usize, five_bits: bool) -> Group {
     let packed = &block[4..16];
     let scale_and_minimum = if index < 4 {
@@ -119,7 +129,7 @@ fn k_affine_group(block: &[u8], index: usize, five_bits: bool) -> Group {
 }
 
 /// Q6_K: 128 bytes of nibbles, 64 of high bit pairs, 16 signed scales and an f16, arranged in two halves.
-#[inline]
+#[inline(always)]
 fn q6_k_group(block: &[u8], index: usize) -> Group {
     let (half, quarter) = (index / 4, index % 4);
     let nibbles = &block[half * 64 + quarter % 2 * 32..];
@@ -131,7 +141,7 @@ fn q6_k_group(block: &[u8], index: usize) -> Group {
 }
 
 /// Q3_K: 32 bytes of high bits, 64 of bit pairs, the nibbles and then the bit pairs of 16 scales, and an f16.
-#[inline]
+#[inline(always)]
 fn q3_k_group(block: &[u8], index: usize) -> Group {
     let scale = |at: usize| signed_scale(block[96 + at % 8] >> (at / 8 * 4), block[104 + at % 4] >> (at / 4 * 2));
     let scales = u16::from_le_bytes([scale(2 * index), scale(2 * index + 1)]);
@@ -141,24 +151,24 @@ fn q3_k_group(block: &[u8], index: usize) -> Group {
 }
 
 /// IQ4_XS: an f16, the bit pairs and then the nibbles of 8 scales, and 16 bytes of codes for each group.
-#[inline]
+#[inline(always)]
 fn iq4_xs_group(block: &[u8], index: usize) -> Group {
     let scale = signed_scale(block[4 + index / 2] >> (index % 2 * 4), block[2 + index / 4] >> (index % 4 * 2));
     Group::new(&block[8 + 16 * index..][..16], [scale.into(), 0])
 }
 
 /// The two's complement of a 6-bit scale that is stored with 32 added, as a low nibble and a high pair of bits.
-#[inline]
+#[inline(always)]
 fn signed_scale(nibble: u8, pair: u8) -> u8 {
     (nibble & 15 | (pair & 3) << 4).wrapping_sub(32)
 }
 
-#[inline]
+#[inline(always)]
 fn short(bytes: &[u8], at: usize) -> u16 {
     u16::from_le(bytemuck::pod_read_unaligned(&bytes[at..at + 2]))
 }
 
-#[inline]
+#[inline(always)]
 fn word(bytes: &[u8], at: usize) -> u32 {
     u32::from_le(bytemuck::pod_read_unaligned(&bytes[at..at + 4]))
 }

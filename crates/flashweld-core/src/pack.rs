@@ -3,9 +3,9 @@
 use rayon::prelude::*;
 
 use crate::{
-    Matrix,
+    Matrix, WeightType,
     blocks::{Group, read_chunk},
-    layout::{CHUNK_GROUPS, TILE_ROWS},
+    layout::{CHUNK_GROUPS, Layout, TILE_ROWS},
 };
 
 /// Which of a file's rows each packed row is.
@@ -39,39 +39,58 @@ impl RowOrder {
 
 /// Writes the packed form of `matrix` into `packed`, which is [`crate::MatrixShape::packed_bytes`] of zeros.
 pub fn pack(matrix: Matrix<'_>, order: RowOrder, packed: &mut [u8]) {
+    macro_rules! packers {
+        ($($index:literal)*) => { [$(pack_tile::<$index>),*] };
+    }
+    type Packer = fn(Matrix<'_>, RowOrder, usize, &mut [u8]);
+    const PACKERS: [Packer; WeightType::ALL.len()] = packers!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+
     let shape = matrix.shape();
-    let (layout, weight_type) = (shape.layout(), shape.weight_type);
-    let source_chunk_bytes =
-        CHUNK_GROUPS * layout.group_columns() / weight_type.block_weights() * weight_type.block_bytes();
-    packed.par_chunks_exact_mut(layout.tile_bytes(shape.columns)).enumerate().for_each(|(tile, tile_bytes)| {
-        let mut groups = [Group::default(); CHUNK_GROUPS];
-        for row in 0..TILE_ROWS.min(shape.rows - tile * TILE_ROWS) {
-            let sources = matrix.row(order.source_row(tile * TILE_ROWS + row)).chunks(source_chunk_bytes);
-            let chunks = tile_bytes.chunks_mut(layout.chunk_bytes(CHUNK_GROUPS));
-            for (index, (chunk, source)) in chunks.zip(sources).enumerate() {
-                let count = CHUNK_GROUPS.min(layout.groups(shape.columns) - index * CHUNK_GROUPS);
-                let chunk_scale = read_chunk(weight_type, source, &mut groups);
-                for (position, group) in groups[..count].iter().enumerate() {
-                    let element = position * TILE_ROWS + row;
-                    for (plane, code) in group.codes[..layout.code_planes()].iter().enumerate() {
-                        chunk[layout.code_offset(count, plane)..].as_chunks_mut().0[element] = code.to_le_bytes();
-                    }
-                    for (plane, scale) in group.scales[..layout.scale_planes()].iter().enumerate() {
-                        put(chunk, layout.scale_offset(count, plane), element, layout.scale_bytes(), u32::from(*scale));
-                    }
-                }
-                put(chunk, layout.chunk_scale_offset(count), row, layout.chunk_scale_bytes(), chunk_scale);
-            }
+    let index = WeightType::ALL.iter().position(|&each| each == shape.weight_type).expect("`ALL` has every type");
+    let tiles = packed.par_chunks_exact_mut(shape.layout().tile_bytes(shape.columns));
+    tiles.enumerate().for_each(|(tile, bytes)| PACKERS[index](matrix, order, tile, bytes));
+}
+
+/// Packs a tile of type `TYPE` of [`WeightType::ALL`]. With the type a constant, so are the offsets in a whole chunk.
+fn pack_tile<const TYPE: usize>(matrix: Matrix<'_>, order: RowOrder, tile: usize, packed: &mut [u8]) {
+    let (shape, weight_type, layout) =
+        (matrix.shape(), WeightType::ALL[TYPE], const { Layout::of(WeightType::ALL[TYPE]) });
+    let source_bytes = CHUNK_GROUPS * layout.group_columns() / weight_type.block_weights() * weight_type.block_bytes();
+    let (chunk_bytes, whole) = (layout.chunk_bytes(CHUNK_GROUPS), shape.row_bytes() / source_bytes);
+    let (chunks, last_chunk) = packed.split_at_mut(whole * chunk_bytes);
+    for row in 0..TILE_ROWS.min(shape.rows - tile * TILE_ROWS) {
+        let sources = matrix.row(order.source_row(tile * TILE_ROWS + row)).chunks_exact(source_bytes);
+        let rest = sources.remainder();
+        for (chunk, source) in chunks.chunks_exact_mut(chunk_bytes).zip(sources) {
+            pack_row(weight_type, layout, source, CHUNK_GROUPS, row, chunk);
         }
-    });
+        if !rest.is_empty() {
+            pack_row(weight_type, layout, rest, layout.groups(shape.columns) - whole * CHUNK_GROUPS, row, last_chunk);
+        }
+    }
+}
+
+/// Writes one row's part of a chunk of `count` groups.
+#[inline(always)]
+fn pack_row(weight_type: WeightType, layout: Layout, source: &[u8], count: usize, row: usize, chunk: &mut [u8]) {
+    // Knowing this, the compiler drops the checks of bounds.
+    assert!(row < TILE_ROWS);
+    let mut groups = [Group::default(); CHUNK_GROUPS];
+    let chunk_scale = read_chunk(weight_type, source, &mut groups);
+    for (position, group) in groups[..count].iter().enumerate() {
+        let element = position * TILE_ROWS + row;
+        for (plane, &code) in group.codes[..layout.code_planes()].iter().enumerate() {
+            put(chunk, layout.code_offset(count, plane), element, size_of::<u32>(), code);
+        }
+        for (plane, &scale) in group.scales[..layout.scale_planes()].iter().enumerate() {
+            put(chunk, layout.scale_offset(count, plane), element, layout.scale_bytes(), scale.into());
+        }
+    }
+    put(chunk, layout.chunk_scale_offset(count), row, layout.chunk_scale_bytes(), chunk_scale);
 }
 
 /// Writes the low `size` bytes of `value` as an element of a plane.
-#[inline]
+#[inline(always)]
 fn put(chunk: &mut [u8], plane_offset: usize, element: usize, size: usize, value: u32) {
-    chunk[plane_offset + element * size..]
-        .iter_mut()
-        .zip(value.to_le_bytes())
-        .take(size)
-        .for_each(|(to, from)| *to = from);
+    chunk[plane_offset + element * size..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
 }
