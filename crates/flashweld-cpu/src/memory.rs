@@ -55,6 +55,16 @@ pub(crate) fn zeros(bytes: usize) -> Option<Arc<dyn Memory>> {
     Some(Arc::new(Heap { address: start.as_ptr().expose_provenance() as u64, layout }))
 }
 
+/// The memory that this process can still use, within any limit of its container.
+pub fn free_bytes() -> Option<usize> {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    // Elsewhere swap grows on demand, so what is free now says little.
+    let usable = if cfg!(target_os = "linux") { system.available_memory() } else { system.total_memory() };
+    let allowed = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    (system.total_memory() > 0).then(|| usize::try_from(usable.min(allowed) + system.free_swap()).ok()).flatten()
+}
+
 fn map(bytes: usize) -> Option<Arc<MmapRaw>> {
     MmapMut::map_anon(bytes).ok().map(|mapping| Arc::new(mapping.into()))
 }

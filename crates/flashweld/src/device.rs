@@ -107,6 +107,11 @@ impl Device {
         self.backend.info()
     }
 
+    /// The bytes that can still be allocated and used, if the device can tell. The CPU counts free swap too.
+    pub fn free_bytes(&self) -> Option<usize> {
+        (self.info().kind == DeviceKind::Cpu).then(flashweld_cpu::free_bytes).flatten()
+    }
+
     /// The kernels that are worth timing for a [`crate::Matmul`], [`crate::Qkv`] or [`crate::GateUp`], whichever kernel
     /// it names. The first is the untuned default. A device that has no choice to make gives none.
     pub fn matmul_kernels(&self, descriptor: impl Into<Projection>) -> Result<Vec<MatmulKernel>> {

@@ -77,6 +77,26 @@ impl CacheConfig {
         Self { heads, format: KvFormat::F16, windows, sequences: 1, context, chunk_tokens: 2048, pages }
     }
 
+    /// What [`crate::CacheMemory::pages`] is for such a cache.
+    pub fn page_bytes(&self) -> usize {
+        let of_layer = |&window: &Option<usize>| {
+            self.bytes_of(self.format, self.pool_pages(window)) + self.bytes_of(self.format.exact(), self.exact_pages())
+        };
+        self.windows.iter().map(of_layer).sum()
+    }
+
+    /// The most of [`crate::CacheMemory::scratch`], tables apart, that a chunk of `tokens` takes in such a cache.
+    pub fn chunk_bytes(&self, tokens: usize) -> usize {
+        let longest = self.context.div_ceil(PAGE_TOKENS).min(self.pages);
+        let staged = if self.format.is_coded() { longest + tokens.div_ceil(PAGE_TOKENS) + 1 } else { 0 };
+        let [queries, keys, _] = self.heads.widths().map(|width| tokens * width);
+        self.bytes_of(self.format.exact(), staged) + (2 * queries).max(4 * keys) + 2 * queries
+    }
+
+    fn bytes_of(&self, format: KvFormat, pages: usize) -> usize {
+        Side::BOTH.map(|side| format.page_bytes(side, self.heads) * pages).iter().sum()
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
         self.format.validate(OP, self.heads)?;
         require!(OP, (1..=MAX_LAYERS).contains(&self.windows.len()), "there must be 1 to {MAX_LAYERS} layers");

@@ -185,6 +185,11 @@ impl KvCache {
         Ok(())
     }
 
+    /// Whether [`KvCache::truncate`] would go back to `len` tokens.
+    pub fn can_truncate(&self, sequence: SequenceId, len: usize) -> Result<bool> {
+        Ok(len >= self.len(sequence)? || len == 0 || self.require_reach(sequence, len).is_ok())
+    }
+
     /// Removes a sequence. The pages that no other shares are reused.
     pub fn free(&mut self, sequence: SequenceId) -> Result<()> {
         self.truncate(sequence, 0)?;
