@@ -18,8 +18,11 @@ pub enum Error {
     #[error("{}: {reason}", path.display())]
     Malformed { path: PathBuf, reason: String },
     /// A model needs something that the engine does not implement.
-    #[error("{}: {feature} is not supported", path.display())]
-    Unsupported { path: PathBuf, feature: String },
+    #[error("{}: {feature} is not supported: {remedy}", path.display())]
+    Unsupported { path: PathBuf, feature: String, remedy: &'static str },
+    /// The weights or the cache do not fit in the device's memory.
+    #[error("{what} would take {:.2} GiB, and {device} has {:.2} GiB free: {remedy}", gibibytes(*needed), gibibytes(*free))]
+    TooLarge { what: &'static str, needed: usize, device: String, free: usize, remedy: &'static str },
     /// A name is neither a local path nor a model that could be downloaded.
     #[error("`{name}` is not a file or folder here, and {reason}")]
     NotFound { name: String, reason: String },
@@ -35,8 +38,8 @@ pub enum Error {
     /// A sequence would outgrow the context.
     #[error("{needed} tokens do not fit in a context of {context}: use fewer, or a larger context")]
     ContextFull { needed: usize, context: usize },
-    /// The logits were NaN.
-    #[error("the model's logits are not numbers: its weights are probably damaged")]
+    /// A logit was NaN or +∞.
+    #[error("the model's logits are not numbers: its weights are probably damaged, so download it again")]
     NotFinite,
 }
 
@@ -46,12 +49,36 @@ impl Error {
     }
 
     pub(crate) fn malformed(path: &Path, reason: impl ToString) -> Self {
-        Self::Malformed { path: path.into(), reason: reason.to_string() }
+        Self::Malformed { path: path.into(), reason: one_line(reason) }
+    }
+
+    /// A malformed file for which the reason gives no remedy.
+    pub(crate) fn damaged(path: &Path, reason: impl ToString) -> Self {
+        Self::Malformed { path: path.into(), reason: one_line(reason) + "; download or convert it again" }
     }
 
     pub(crate) fn unsupported(path: &Path, feature: impl ToString) -> Self {
-        Self::Unsupported { path: path.into(), feature: feature.to_string() }
+        Self::unsupported_but(path, feature, "use another model")
     }
+
+    pub(crate) fn unsupported_but(path: &Path, feature: impl ToString, remedy: &'static str) -> Self {
+        Self::Unsupported { path: path.into(), feature: one_line(feature), remedy }
+    }
+}
+
+fn gibibytes(bytes: usize) -> f64 {
+    bytes as f64 / f64::from(1 << 30)
+}
+
+/// A reason may quote a file, which can hold any amount of anything.
+pub(crate) fn one_line(reason: impl ToString) -> String {
+    const KEPT_AT_EACH_END: usize = 200;
+    let printable = |each: char| if each.is_control() { char::REPLACEMENT_CHARACTER } else { each };
+    let mut reason: Vec<char> = reason.to_string().chars().map(printable).collect();
+    if reason.len() > 2 * KEPT_AT_EACH_END {
+        reason.splice(KEPT_AT_EACH_END..reason.len() - KEPT_AT_EACH_END, ['…']);
+    }
+    reason.into_iter().collect()
 }
 
 /// Returns `$error` from the enclosing function unless the condition holds.

@@ -7,7 +7,7 @@ use memmap2::Mmap;
 
 use crate::{
     Error, Result,
-    checkpoint::{FileTensor, OpenFile},
+    checkpoint::{FileTensor, OpenFile, impostor},
     error::ensure,
 };
 
@@ -75,7 +75,7 @@ impl Gguf {
         let mut values = HashMap::new();
         for _ in 0..key_count {
             let key = reader.name()?;
-            ensure!(!values.contains_key(&key), Error::malformed(path, format!("has the key `{key}` twice")));
+            ensure!(!values.contains_key(&key), Error::damaged(path, format!("has the key `{key}` twice")));
             values.insert(key, reader.at);
             reader.skip_value()?;
         }
@@ -86,9 +86,13 @@ impl Gguf {
         let alignment = gguf.get::<u32>("general.alignment")?.map_or(DEFAULT_ALIGNMENT, |bytes| bytes as usize);
         ensure!(
             alignment.is_power_of_two(),
-            Error::malformed(path, format!("`general.alignment` is {alignment}, which is no power of two"))
+            Error::damaged(path, format!("`general.alignment` is {alignment}, which is no power of two"))
         );
         for tensor in &mut gguf.tensors {
+            ensure!(
+                tensor.offset.is_multiple_of(alignment),
+                Error::damaged(path, format!("`{}` has the misaligned offset {}", tensor.name, tensor.offset))
+            );
             tensor.offset = tensor.offset.saturating_add(header_end.next_multiple_of(alignment));
         }
         Ok(gguf)
@@ -103,13 +107,18 @@ impl Gguf {
         self.value(key)?.map(|value| self.convert(key, value)).transpose()
     }
 
+    /// Whether a key holds an array.
+    pub fn has_array(&self, key: &str) -> Result<bool> {
+        Ok(matches!(self.value(key)?, Some(Value::Array { .. })))
+    }
+
     pub fn require<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<T> {
         self.get(key)?.ok_or_else(|| self.missing(key))
     }
 
     pub fn array<'a, T: FromValue<'a>>(&'a self, key: &str) -> Result<Vec<T>> {
         let Value::Array { element_type, len, start } = self.value(key)?.ok_or_else(|| self.missing(key))? else {
-            return Err(Error::malformed(self.path(), format!("`{key}` must be an array")));
+            return Err(Error::damaged(self.path(), format!("`{key}` must be an array")));
         };
         let mut reader = self.reader(start);
         (0..len).map(|_| self.convert(key, reader.scalar(element_type)?)).collect()
@@ -120,11 +129,11 @@ impl Gguf {
     }
 
     fn convert<'a, T: FromValue<'a>>(&self, key: &str, value: Value<'a>) -> Result<T> {
-        T::from_value(value).ok_or_else(|| Error::malformed(self.path(), format!("`{key}` must hold {}", T::EXPECTED)))
+        T::from_value(value).ok_or_else(|| Error::damaged(self.path(), format!("`{key}` must hold {}", T::EXPECTED)))
     }
 
     fn missing(&self, key: &str) -> Error {
-        Error::malformed(self.path(), format!("has no `{key}` in its metadata"))
+        Error::damaged(self.path(), format!("has no `{key}` in its metadata"))
     }
 
     fn reader(&self, at: usize) -> Reader<'_> {
@@ -141,19 +150,17 @@ struct Reader<'a> {
 impl<'a> Reader<'a> {
     fn signature(&mut self) -> Result<()> {
         if !self.bytes.starts_with(b"GGUF") {
-            let found = match self.bytes.trim_ascii_start() {
-                [] => "is empty",
-                [b'<', ..] => "is a web page: download the file itself",
-                text if text.starts_with(b"version https://git-lfs") => "is a Git LFS pointer: run `git lfs pull`",
-                _ => "does not start with `GGUF`",
-            };
+            let found =
+                impostor(self.bytes).unwrap_or("does not start with `GGUF`: give a GGUF file or a model's folder");
             return Err(Error::malformed(self.path, format!("is not a GGUF file; it {found}")));
         }
         self.at = 4;
+        let refuse =
+            |feature: String| Error::unsupported_but(self.path, feature, "use a little-endian file of version 2 or 3");
         match self.word()? {
             2 | 3 => Ok(()),
-            version if matches!(version.swap_bytes(), 2 | 3) => Err(Error::unsupported(self.path, "big-endian GGUF")),
-            version => Err(Error::unsupported(self.path, format!("GGUF version {version}"))),
+            version if matches!(version.swap_bytes(), 2 | 3) => Err(refuse("big-endian GGUF".into())),
+            version => Err(refuse(format!("GGUF version {version}"))),
         }
     }
 
@@ -161,7 +168,7 @@ impl<'a> Reader<'a> {
         let taken = self.bytes[self.at..].get(..len).ok_or_else(|| {
             let (at, size) = (self.at, self.bytes.len());
             let reason = format!("is truncated or damaged: its header needs {len} bytes at byte {at} of {size}");
-            Error::malformed(self.path, reason)
+            Error::damaged(self.path, reason)
         })?;
         self.at += len;
         Ok(taken)
@@ -181,7 +188,7 @@ impl<'a> Reader<'a> {
 
     fn count(&mut self, of: &str, limit: usize) -> Result<usize> {
         let count = self.size()?;
-        ensure!(count <= limit, Error::malformed(self.path, format!("claims {count} {of}, and the limit is {limit}")));
+        ensure!(count <= limit, Error::damaged(self.path, format!("claims {count} {of}, and the limit is {limit}")));
         Ok(count)
     }
 
@@ -224,14 +231,14 @@ impl<'a> Reader<'a> {
             10 => Value::Integer(u64::from_le_bytes(self.fixed()?).into()),
             11 => Value::Integer(i64::from_le_bytes(self.fixed()?).into()),
             12 => Value::Float(f64::from_le_bytes(self.fixed()?)),
-            _ => return Err(Error::malformed(self.path, format!("has metadata of the unknown type {value_type}"))),
+            _ => return Err(Error::damaged(self.path, format!("has metadata of the unknown type {value_type}"))),
         })
     }
 
     /// Reads a tensor's description. Its offset counts from the start of the data.
     fn tensor(&mut self, file: &Arc<OpenFile>) -> Result<FileTensor> {
         let (name, rank) = (self.name()?, self.word()?);
-        ensure!(rank <= MAX_DIMENSIONS, Error::malformed(self.path, format!("`{name}` has {rank} dimensions")));
+        ensure!(rank <= MAX_DIMENSIONS, Error::damaged(self.path, format!("`{name}` has {rank} dimensions")));
         let mut dimensions = (0..rank).map(|_| self.size()).collect::<Result<Vec<_>>>()?;
         dimensions.reverse();
         let number = self.word()?;

@@ -1,4 +1,4 @@
-//! A small engine that runs llama and qwen2 models on the public ops of [`flashweld`].
+//! A small engine that runs llama, qwen2, qwen3 and gemma3 models on the public ops of [`flashweld`].
 //!
 //! ```no_run
 //! use std::ops::ControlFlow;
@@ -19,6 +19,7 @@
 //! # Ok::<(), flashweld_llm::Error>(())
 //! ```
 
+mod architecture;
 mod checkpoint;
 mod config;
 mod engine;
@@ -31,8 +32,9 @@ mod quality;
 mod quantize;
 mod text;
 
+pub use architecture::Architecture;
 pub use checkpoint::{Checkpoint, Synthetic};
-pub use config::{Config, RopeScaling};
+pub use config::{Config, RopeScaling, SlidingLayers};
 pub use engine::{
     Draw, MAX_CHUNK_TOKENS, MAX_CONTEXT, MAX_SEQUENCES, MemoryUse, Model, Options, SequenceId, Session, Stop,
 };

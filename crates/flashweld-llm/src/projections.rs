@@ -1,6 +1,6 @@
 //! The matmuls of a model, as the engine plans them. They can be tuned and timed without its weights.
 
-use flashweld::{GateUp, InputForm, Matmul, MatrixShape, Projection, Qkv, QkvEpilogue};
+use flashweld::{GateUp, InputForm, KvFormat, Matmul, MatrixShape, Projection, Qkv, QkvEpilogue};
 
 use crate::{
     Checkpoint, Config, Quantization,
@@ -16,6 +16,14 @@ pub struct Projections {
     pub head: Projection,
 }
 
+/// The matrices of a loaded model.
+pub(crate) struct Shapes {
+    pub embedding: MatrixShape,
+    /// Q, K, V, the attention's output, gate, up and down.
+    pub layers: Vec<[MatrixShape; 7]>,
+    pub output: MatrixShape,
+}
+
 pub(crate) struct LayerProjections {
     pub qkv: Qkv,
     pub attention_output: Matmul,
@@ -23,16 +31,40 @@ pub(crate) struct LayerProjections {
     pub down: Matmul,
 }
 
-impl LayerProjections {
-    pub fn new(config: &Config, shapes: [MatrixShape; 7], tokens: usize, epilogue: QkvEpilogue) -> Self {
-        let [query, key, value, output, gate, up, down] = shapes;
-        let input = InputForm::Normed { epsilon: config.epsilon };
-        let residual = |weights| Matmul { residual: true, ..Matmul::new(weights, tokens) };
+impl Shapes {
+    pub fn new(config: &Config, shape: impl Fn(Part) -> MatrixShape) -> Self {
+        let matrices = [Query, Key, Value, AttentionOutput, Gate, Up, Down];
         Self {
-            qkv: Qkv { input, ..Qkv::new([query, key, value], tokens, epilogue) },
-            attention_output: residual(output),
-            gate_up: GateUp { input, ..GateUp::new([gate, up], tokens) },
-            down: residual(down),
+            embedding: shape(Part::Embedding),
+            layers: (0..config.layers).map(|layer| matrices.map(|part| shape(Part::Layer(layer, part)))).collect(),
+            output: shape(if config.tied { Part::Embedding } else { Part::Output }),
+        }
+    }
+
+    /// The bytes of matrices that a decode step reads.
+    pub fn step_bytes(&self) -> usize {
+        self.layers.iter().flatten().chain([&self.output]).map(MatrixShape::packed_bytes).sum()
+    }
+
+    /// The device memory of the matrices, norms and biases.
+    pub fn bytes(&self, config: &Config) -> usize {
+        let vectors = Part::all(config).map(|part| part.dimensions(config)).filter(|dimensions| dimensions.len() == 1);
+        let embedding = if config.tied { 0 } else { self.embedding.packed_bytes() };
+        self.step_bytes() + embedding + vectors.flatten().sum::<usize>() * size_of::<f32>()
+    }
+}
+
+impl LayerProjections {
+    /// `write` is the epilogue with which the cache is written.
+    pub fn new(config: &Config, shapes: [MatrixShape; 7], tokens: usize, write: QkvEpilogue) -> Self {
+        let ([query, key, value, output, gate, up, down], architecture) = (shapes, config.architecture);
+        let input = InputForm::Normed { epsilon: config.stream_epsilon() };
+        let closing = |weights| Matmul { residual: !architecture.post_norms, ..Matmul::new(weights, tokens) };
+        Self {
+            qkv: Qkv { input, ..Qkv::new([query, key, value], tokens, config.qkv_epilogue(write)) },
+            attention_output: closing(output),
+            gate_up: GateUp { input, activation: architecture.activation, ..GateUp::new([gate, up], tokens) },
+            down: closing(down),
         }
     }
 }
@@ -40,27 +72,43 @@ impl LayerProjections {
 impl Config {
     /// The matmul that gives the logits.
     pub(crate) fn head(&self, weights: MatrixShape, tokens: usize) -> Matmul {
-        Matmul { input: InputForm::Normed { epsilon: self.epsilon }, ..Matmul::new(weights, tokens) }
+        Matmul { input: InputForm::Normed { epsilon: self.stream_epsilon() }, ..Matmul::new(weights, tokens) }
+    }
+
+    /// The epilogue with which a decode step writes an f16 cache.
+    pub(crate) fn plain_write(&self) -> QkvEpilogue {
+        QkvEpilogue { heads: self.heads, bias: false, rope: None, cache: Some(KvFormat::F16), sequence_tokens: 1 }
+    }
+
+    /// What the fused projection ends with. Head norms need whole heads, so they leave RoPE and `write` to a later op.
+    pub(crate) fn qkv_epilogue(&self, write: QkvEpilogue) -> QkvEpilogue {
+        if self.architecture.head_norms {
+            QkvEpilogue { bias: self.qkv_bias, cache: None, ..self.plain_write() }
+        } else {
+            QkvEpilogue { bias: self.qkv_bias, rope: Some(self.rope), ..write }
+        }
     }
 }
 
 impl Checkpoint {
     /// The projections of the model when it is loaded with this quantization.
     pub fn projections(&self, quantization: Option<Quantization>) -> Projections {
-        let config = self.config();
-        let shape = |part| {
-            let stored = self.tensor(part).shape;
-            let weight_type = quantization.map_or(stored.weight_type, |mix| mix.matrix_type(part, stored, config));
-            MatrixShape { weight_type, ..stored }
-        };
-        let layer = |index| {
-            let shapes =
-                [Query, Key, Value, AttentionOutput, Gate, Up, Down].map(|part| shape(Part::Layer(index, part)));
-            let layer = LayerProjections::new(config, shapes, 1, config.qkv_epilogue());
+        let (config, Shapes { layers, output, .. }) = (self.config(), self.shapes(quantization));
+        let layer = |shapes| {
+            let layer = LayerProjections::new(config, shapes, 1, config.plain_write());
             [layer.qkv.into(), layer.attention_output.into(), layer.gate_up.into(), layer.down.into()]
         };
-        let head = shape(if config.tied { Part::Embedding } else { Part::Output });
-        Projections { layers: (0..config.layers).map(layer).collect(), head: config.head(head, 1).into() }
+        Projections { layers: layers.into_iter().map(layer).collect(), head: config.head(output, 1).into() }
+    }
+
+    pub(crate) fn shapes(&self, quantization: Option<Quantization>) -> Shapes {
+        Shapes::new(self.config(), |part| self.quantized_shape(part, quantization))
+    }
+
+    pub(crate) fn quantized_shape(&self, part: Part, quantization: Option<Quantization>) -> MatrixShape {
+        let stored = self.tensor(part).shape;
+        let weight_type = quantization.map_or(stored.weight_type, |mix| mix.matrix_type(part, stored, self.config()));
+        MatrixShape { weight_type, ..stored }
     }
 }
 

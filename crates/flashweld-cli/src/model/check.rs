@@ -31,7 +31,6 @@ const ERROR_PER_LAYER: f64 = 0.03;
 const KL_PER_LAYER: f64 = ERROR_PER_LAYER * ERROR_PER_LAYER / 2.0;
 /// The bound on the mean divergence from the predictions with float activations.
 const MAX_KL_FROM_FLOATS: f64 = 0.005;
-const MAX_LAUNCHES_PER_LAYER: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -193,7 +192,7 @@ fn count_launches(verdicts: &mut Verdicts, device: &Device, Subject { model, kv 
     let (per_step, per_layer) = (session.launches_per_step()?, session.launches_per_layer()?);
     // In a shader, one workgroup cannot read another's results, so merging attention's splits is a launch of its own.
     let merges = usize::from(matches!(device.info().kind, DeviceKind::Vulkan | DeviceKind::Metal));
-    let (layers, bound) = (model.config().layers, MAX_LAUNCHES_PER_LAYER + merges);
+    let (layers, bound) = (model.config().layers, model.config().architecture.launches_per_layer() + merges);
     let finding = format!("launches: {per_step} a step of {layers} layers, {per_layer} a layer (bound {bound})");
     verdicts.add(per_layer <= bound, finding);
     Ok(())

@@ -52,13 +52,34 @@ impl OpenFile {
     }
 }
 
+/// What a failed download may have left in the place of a model's file, with the remedy.
+pub(crate) fn impostor(bytes: &[u8]) -> Option<&'static str> {
+    let start = &bytes[..bytes.len().min(256)];
+    let text = start.strip_prefix("\u{FEFF}".as_bytes()).unwrap_or(start).trim_ascii_start();
+    Some(match text {
+        [] => "is empty: download it again",
+        // A binary file may start with this byte too.
+        [b'<', ..] if !text.contains(&0) => "is a web page: download the file itself",
+        _ if text.starts_with(b"version https://git-lfs") => "is a Git LFS pointer: run `git lfs pull`",
+        _ if start.iter().all(|&byte| byte == 0) => "starts with zeros: let its download finish",
+        _ => return None,
+    })
+}
+
 impl FileTensor {
+    /// The type, if a kernel takes it.
+    pub(super) fn supported_type(&self) -> Result<WeightType> {
+        self.weight_type.clone().map_err(|found| {
+            let remedy = "use a file in another type, such as Q4_K_M, Q8_0 or BF16";
+            Error::unsupported_but(&self.file.path, format!("the type {found} of `{}`", self.name), remedy)
+        })
+    }
+
     /// Checks the type, the dimensions, and that the file holds all the bytes.
     pub(super) fn check(self, expected: &[usize]) -> Result<Tensor> {
-        let Self { name, weight_type, dimensions, file, offset } = self;
-        let wrong = |reason: String| Error::malformed(&file.path, reason);
-        let weight_type =
-            weight_type.map_err(|found| Error::unsupported(&file.path, format!("the type {found} of `{name}`")))?;
+        let weight_type = self.supported_type()?;
+        let Self { name, dimensions, file, offset, .. } = self;
+        let wrong = |reason: String| Error::damaged(&file.path, reason);
         ensure!(
             dimensions == expected,
             wrong(format!("`{name}` has the shape {dimensions:?}, but the metadata needs {expected:?}"))
@@ -70,7 +91,7 @@ impl FileTensor {
         let shape = as_matrix(weight_type, expected);
         shape.validate("tensor").map_err(|error| wrong(format!("`{name}`: {error}")))?;
         let (end, len) = (offset.saturating_add(shape.file_bytes()), file.len);
-        ensure!(end <= len, wrong(format!("is truncated: `{name}` ends at byte {end} of {len}; download it again")));
+        ensure!(end <= len, wrong(format!("is truncated: `{name}` ends at byte {end} of {len}")));
         Ok(Tensor { shape, storage: Storage::File { file, offset } })
     }
 }

@@ -3,13 +3,20 @@
 mod file;
 mod from_folder;
 mod from_gguf;
+mod settings;
 mod synthetic;
 
-use std::{collections::HashMap, path::Path, sync::Arc};
+use std::{
+    collections::HashMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-pub(crate) use file::{FileTensor, OpenFile};
-use flashweld::{Matrix, MatrixShape};
-pub(crate) use from_folder::{read_config, read_json, weight_files};
+pub(crate) use file::{FileTensor, OpenFile, impostor};
+use flashweld::{Matrix, MatrixShape, WeightType};
+pub(crate) use from_folder::{read_json, weight_files};
+pub(crate) use from_gguf::screen_header;
+pub(crate) use settings::read_config;
 pub use synthetic::Synthetic;
 
 use crate::{
@@ -21,6 +28,8 @@ use crate::{
 
 /// A model whose description has been read and checked, and whose weights have not.
 pub struct Checkpoint {
+    /// The file or folder, or the name of a synthetic model.
+    pub(crate) path: PathBuf,
     config: Config,
     tensors: HashMap<Part, Tensor>,
 }
@@ -32,8 +41,16 @@ pub(crate) struct Tensor {
 }
 
 enum Storage {
-    File { file: Arc<OpenFile>, offset: usize },
-    Random { part: Part, seed: u64 },
+    File {
+        file: Arc<OpenFile>,
+        offset: usize,
+    },
+    /// One more than each element of a vector, as F32.
+    PlusOne(Box<Tensor>),
+    Random {
+        part: Part,
+        seed: u64,
+    },
 }
 
 /// The bytes of a matrix in host memory.
@@ -49,13 +66,13 @@ impl Checkpoint {
             return from_folder::open(path);
         }
         ensure!(
-            path.extension().is_none_or(|extension| extension != "safetensors"),
-            Error::malformed(path, "holds only weights: give the folder that has it and `config.json`")
+            path.extension().is_none_or(|extension| extension != "safetensors" && extension != "json"),
+            Error::malformed(path, "is only a part of a model: give the folder that has `config.json` and the weights")
         );
         from_gguf::open(path)
     }
 
-    /// The architecture.
+    /// The sizes and options.
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -73,23 +90,31 @@ impl Checkpoint {
 
     /// Finds each tensor that `config` needs. One that is left over would change the model, so it is refused.
     fn from_tensors(path: &Path, config: Config, naming: Naming, found: Vec<FileTensor>) -> Result<Self> {
-        config.validate(path)?;
         let mut by_name = HashMap::new();
         for tensor in found {
             if let Some(twin) = by_name.insert(tensor.name.clone(), tensor) {
-                return Err(Error::malformed(path, format!("has the tensor `{}` twice", twin.name)));
+                return Err(Error::damaged(path, format!("has the tensor `{}` twice", twin.name)));
             }
         }
-        let mut tensors = HashMap::new();
+        let (mut tensors, mut extents) = (HashMap::new(), Vec::new());
         for part in Part::all(&config) {
             let name = part.name(naming);
-            let tensor = by_name.remove(&name).ok_or_else(|| Error::malformed(path, format!("has no `{name}`")))?;
-            tensors.insert(part, tensor.check(&part.dimensions(&config))?);
+            let tensor = by_name.remove(&name).ok_or_else(|| Error::damaged(path, format!("has no `{name}`")))?;
+            let (file, start) = (Arc::as_ptr(&tensor.file), tensor.offset);
+            let tensor = tensor.check(&part.dimensions(&config))?;
+            extents.push((file, start, start + tensor.shape.file_bytes(), name));
+            let is_centred = matches!(naming, Naming::Transformers(family) if family.centred_norms && part.is_norm());
+            tensors.insert(part, if is_centred { tensor.plus_one() } else { tensor });
         }
-        match by_name.keys().min() {
-            Some(name) => Err(Error::unsupported(path, format!("the tensor `{name}`"))),
-            None => Ok(Self { config, tensors }),
+        if let Some(name) = by_name.keys().min() {
+            return Err(Error::unsupported(path, format!("the tensor `{name}`")));
         }
+        // Otherwise a small file could claim any amount of memory.
+        extents.sort_unstable();
+        for [(file, _, end, name), (next_file, start, _, next)] in extents.array_windows() {
+            ensure!(file != next_file || end <= start, Error::damaged(path, format!("`{name}` overlaps `{next}`")));
+        }
+        Ok(Self { path: path.into(), config, tensors })
     }
 
     /// One of [`Part::all`].
@@ -99,9 +124,17 @@ impl Checkpoint {
 }
 
 impl Tensor {
+    fn plus_one(self) -> Self {
+        let shape = MatrixShape { weight_type: WeightType::F32, ..self.shape };
+        Self { shape, storage: Storage::PlusOne(Box::new(self)) }
+    }
+
     pub fn read(&self) -> Result<HostMatrix> {
         let bytes: Box<dyn AsRef<[u8]>> = match self.storage {
             Storage::File { ref file, offset } => Box::new(file.map(offset, self.shape.file_bytes())?),
+            Storage::PlusOne(ref stored) => {
+                Box::new(Vec::from_iter(stored.read_vector()?.iter().flat_map(|weight| (1.0 + weight).to_le_bytes())))
+            }
             Storage::Random { part, seed } => Box::new(synthetic::generate(part, self.shape, seed)),
         };
         Ok(HostMatrix { shape: self.shape, bytes })

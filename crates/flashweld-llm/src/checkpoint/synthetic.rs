@@ -2,13 +2,13 @@
 
 use std::{fmt, str::FromStr};
 
-use flashweld::{Heads, MatrixShape, Rope, RopePairing, WeightType, f16};
+use flashweld::{Heads, MatrixShape, Rope, WeightType, f16};
 use rand::{Rng, RngExt, SeedableRng, rngs::Xoshiro256PlusPlus};
 use rayon::prelude::*;
 
 use super::{Checkpoint, Storage, Tensor, file::as_matrix};
 use crate::{
-    Config, Error,
+    Architecture, Config, Error,
     part::{LayerPart, Part},
 };
 
@@ -65,13 +65,16 @@ impl Synthetic {
             let weight_type = if dimensions.len() == 1 { WeightType::F32 } else { self.matrix_type(part, &config) };
             (part, Tensor { shape: as_matrix(weight_type, &dimensions), storage: Storage::Random { part, seed } })
         };
-        Checkpoint { tensors: Part::all(&config).zip(0..).map(tensor).collect(), config }
+        Checkpoint { path: self.to_string().into(), tensors: Part::all(&config).zip(0..).map(tensor).collect(), config }
     }
 
     fn config(&self) -> Config {
         let (name, [layers, hidden, feed_forward, query, kv, vocabulary]) = self.shape;
         let (qwen, dim) = (name.starts_with("qwen"), hidden / query);
+        let architecture = if qwen { Architecture::QWEN2 } else { Architecture::LLAMA };
         Config {
+            architecture,
+            score_divisor: dim as f64,
             layers,
             hidden,
             feed_forward,
@@ -79,11 +82,12 @@ impl Synthetic {
             heads: Heads { query, kv, dim },
             context: 131_072,
             window: None,
-            first_windowed_layer: None,
+            sliding_layers: None,
             epsilon: 1e-5,
-            rope: Rope { pairing: if qwen { RopePairing::Halves } else { RopePairing::Adjacent }, rotary_dim: dim },
+            rope: Rope { pairing: architecture.gguf_pairing, rotary_dim: dim },
             rope_base: 500_000.0,
             rope_scalings: Vec::new(),
+            local_rope_base: None,
             qkv_bias: qwen,
             tied: false,
         }

@@ -1,13 +1,16 @@
 //! The forward pass, and the buffers that all of a session's passes share. Each pass uses the start of a buffer.
 
-use flashweld::{AttendViews, Buffer, Device, Input, KvCache, QkvViews, Stream, Workspace};
+use flashweld::{
+    AttendViews, Buffer, Device, Input, KvCache, KvOutput, Matmul, Plan, QkvViews, Stream, View, ViewMut, Weights,
+    Workspace,
+};
 
 use super::{
     Model,
     pass::{Job, Sizes},
     plans::Plans,
 };
-use crate::Result;
+use crate::{Config, Result};
 
 /// What the host tells a pass.
 pub(super) struct Inputs {
@@ -25,6 +28,10 @@ pub(super) struct Scratch {
     queries: Buffer<f32>,
     attended: Buffer<f32>,
     gated: Buffer<f32>,
+    /// K and V on their way to the head norms.
+    raw_kv: [Buffer<f32>; 2],
+    /// What a block gives, on its way to its post-norm.
+    branch: Buffer<f32>,
     workspace: Workspace,
 }
 
@@ -60,23 +67,35 @@ impl Room {
 
 impl Scratch {
     pub fn new(model: &Model, room: Room) -> Result<Self> {
-        let (config, device) = (&model.config, &model.device);
-        let query_elements = room.rows * config.heads.widths()[0];
+        let zeros = |len| Buffer::zeros(&model.device, len);
+        let [hidden, last_hidden, logits, queries, attended, gated, keys, values, branch] =
+            Self::lengths(&model.config, room.rows, room.logit_rows);
         Ok(Self {
             room,
-            hidden: Buffer::zeros(device, room.rows * config.hidden)?,
-            last_hidden: Buffer::zeros(device, config.hidden)?,
-            logits: Buffer::zeros(device, room.logit_rows * config.vocabulary)?,
-            queries: Buffer::zeros(device, query_elements)?,
-            attended: Buffer::zeros(device, query_elements)?,
-            gated: Buffer::zeros(device, room.rows * config.feed_forward)?,
-            workspace: Workspace::new(device, room.workspace_bytes)?,
+            hidden: zeros(hidden)?,
+            last_hidden: zeros(last_hidden)?,
+            logits: zeros(logits)?,
+            queries: zeros(queries)?,
+            attended: zeros(attended)?,
+            gated: zeros(gated)?,
+            raw_kv: [zeros(keys)?, zeros(values)?],
+            branch: zeros(branch)?,
+            workspace: Workspace::new(&model.device, room.workspace_bytes)?,
         })
     }
 
-    pub fn bytes(&self) -> usize {
-        let buffers = [&self.hidden, &self.last_hidden, &self.logits, &self.queries, &self.attended, &self.gated];
-        buffers.map(Buffer::len).iter().sum::<usize>() * size_of::<f32>() + self.room.workspace_bytes
+    /// The floats of each buffer, in the order of the fields.
+    pub fn lengths(config: &Config, rows: usize, logit_rows: usize) -> [usize; 9] {
+        let (hidden, [queries, keys, _]) = (rows * config.hidden, config.heads.widths().map(|width| rows * width));
+        let raw = if config.architecture.head_norms { keys } else { 0 };
+        let branch = if config.architecture.post_norms { hidden } else { 0 };
+        let (logits, gated) = (logit_rows * config.vocabulary, rows * config.feed_forward);
+        [hidden, config.hidden, logits, queries, queries, gated, raw, raw, branch]
+    }
+
+    pub fn bytes(&self, config: &Config) -> usize {
+        let Room { rows, logit_rows, workspace_bytes } = self.room;
+        Self::lengths(config, rows, logit_rows).iter().sum::<usize>() * size_of::<f32>() + workspace_bytes
     }
 }
 
@@ -90,23 +109,46 @@ pub(super) fn forward(
     cache: &mut KvCache,
 ) -> Result<()> {
     let (config, pass) = (&model.config, plans.pass);
-    let Scratch { logits, queries, attended, gated, workspace, .. } = scratch;
+    let Scratch { logits, queries, attended, gated, raw_kv: [keys, values], branch, workspace, .. } = scratch;
     let hidden = if pass.job == Job::Finish { &mut scratch.last_hidden } else { &mut scratch.hidden };
     let rows = |width: usize| 0..pass.rows * width;
     let (hidden_rows, query_rows) = (|| rows(config.hidden), || rows(config.heads.widths()[0]));
+
+    // A block's last projection adds to the residual stream, through a norm if the model has one there.
+    let mut close = |plan: &Plan<Matmul>,
+                     (weights, post_norm): (&Weights, &Option<Buffer<f32>>),
+                     input: View<'_, f32>,
+                     hidden: ViewMut<'_, f32>,
+                     workspace: &mut Workspace| {
+        let Some((norm, post_norm)) = plans.post_norm.as_ref().zip(post_norm.as_ref()) else {
+            return plan.run(stream, weights, input.into(), hidden, workspace);
+        };
+        plan.run(stream, weights, input.into(), branch.slice_mut(hidden_rows())?, workspace)?;
+        norm.run(stream, branch.slice(hidden_rows())?, post_norm.view(), hidden)
+    };
 
     if let Some(embed) = &plans.embed {
         embed.run(stream, &model.embedding, inputs.ids.slice(rows(1))?, hidden.slice_mut(hidden_rows())?)?;
     }
 
     for (index, (number, layer)) in model.layers.iter().enumerate().skip(plans.first_layer).enumerate() {
-        // Norm, Q, K and V, bias, RoPE, and the cache write.
+        // Norm, Q, K and V, bias, any head norms, RoPE, and the cache write.
         let input = Input::Normed { input: hidden.slice(hidden_rows())?, norm: layer.attention_norm.view() };
         let (bias, output) = (layer.qkv_bias.as_ref().map(Buffer::view), queries.slice_mut(query_rows())?);
         cache.write(stream, &plans.attention, number, |kv, positions| {
-            let (frequencies, positions) = (Some(&model.frequencies), Some(positions));
-            let views = QkvViews { bias, frequencies, positions, queries: output, kv };
-            plans.qkv[index].run(stream, &layer.qkv, input, views, workspace)
+            let (frequencies, positions) = (Some(&layer.frequencies), Some(positions));
+            let views = QkvViews { bias: None, frequencies, positions, queries: output, kv };
+            let Some(head_norms) = &plans.head_norms else {
+                return plans.qkv[index].run(stream, &layer.qkv, input, QkvViews { bias, ..views }, workspace);
+            };
+            // Until attention, `attended` is free to hold Q.
+            let kv_rows = || rows(config.heads.widths()[1]);
+            let kv = KvOutput::Floats { keys: keys.slice_mut(kv_rows())?, values: values.slice_mut(kv_rows())? };
+            let raw =
+                QkvViews { bias, frequencies: None, positions: None, queries: attended.slice_mut(query_rows())?, kv };
+            plans.qkv[index].run(stream, &layer.qkv, input, raw, workspace)?;
+            let raw = [attended.slice(query_rows())?, keys.slice(kv_rows())?, values.slice(kv_rows())?];
+            head_norms.run(stream, raw, layer.head_norms.as_ref().map(Buffer::view), views)
         })?;
         if pass.job == Job::Fill && number + 1 == config.layers {
             break;
@@ -117,17 +159,18 @@ pub(super) fn forward(
         cache.attend(stream, &plans.attention, number, AttendViews { queries, sinks: None, output }, workspace)?;
 
         // The output projection, added to the residual stream.
-        let (input, output) = (attended.slice(query_rows())?.into(), hidden.slice_mut(hidden_rows())?);
-        plans.attention_output[index].run(stream, &layer.attention_output, input, output, workspace)?;
+        let (input, output) = (attended.slice(query_rows())?, hidden.slice_mut(hidden_rows())?);
+        let weights = (&layer.attention_output, &layer.attention_post_norm);
+        close(&plans.attention_output[index], weights, input, output, workspace)?;
 
-        // Norm, gate and up, and SwiGLU.
+        // Norm, gate and up, and SwiGLU or GeGLU.
         let input = Input::Normed { input: hidden.slice(hidden_rows())?, norm: layer.feed_forward_norm.view() };
         let output = gated.slice_mut(rows(config.feed_forward))?;
         plans.gate_up[index].run(stream, [&layer.gate, &layer.up], input, output, workspace)?;
 
         // The down projection, added to the residual stream.
-        let (input, output) = (gated.slice(rows(config.feed_forward))?.into(), hidden.slice_mut(hidden_rows())?);
-        plans.down[index].run(stream, &layer.down, input, output, workspace)?;
+        let (input, output) = (gated.slice(rows(config.feed_forward))?, hidden.slice_mut(hidden_rows())?);
+        close(&plans.down[index], (&layer.down, &layer.feed_forward_post_norm), input, output, workspace)?;
     }
 
     if let Some(head) = &plans.head {

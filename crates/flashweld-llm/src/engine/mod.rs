@@ -2,6 +2,8 @@
 
 mod forward;
 mod generate;
+mod load;
+mod memory;
 mod model;
 mod options;
 mod pass;
@@ -12,7 +14,8 @@ mod step;
 
 pub use flashweld::SequenceId;
 pub use generate::Stop;
+pub use memory::MemoryUse;
 pub use model::Model;
 pub use options::{MAX_CHUNK_TOKENS, MAX_CONTEXT, MAX_SEQUENCES, Options};
-pub use session::{MemoryUse, Session};
+pub use session::Session;
 pub use step::Draw;

@@ -1,8 +1,11 @@
 //! The shapes of forward passes. A shape depends on the sequences in its pass alone, so no other changes their bits.
 
-use flashweld::{CacheStep, DeviceKind, PAGE_TOKENS};
+use std::ops::Range;
 
-use super::{Model, Options, options::is_on};
+use flashweld::{CacheConfig, CacheStep, DeviceKind, KvFormat, PAGE_TOKENS};
+
+use super::{Options, options::is_on};
+use crate::{Config, Error, Result, error::ensure};
 
 /// The default chunks. A GPU needs many tiles to keep its multiprocessors busy, and the CPU gains little past 256.
 const GPU_CHUNK_TOKENS: usize = 2048;
@@ -37,13 +40,19 @@ pub(super) struct Pass {
     pub table_width: usize,
     /// [`Options::unfused_attention`].
     pub unfused: bool,
+    /// The bits of [`Config::score_scale`].
+    scale: u32,
 }
 
 impl Pass {
     /// What it is to the cache.
     pub fn step(&self) -> CacheStep {
         let (sequences, tokens) = if self.job == Job::Step { (self.rows, 1) } else { (1, self.rows) };
-        CacheStep { unfused: self.unfused, ..CacheStep::new(sequences, tokens, self.table_width * PAGE_TOKENS) }
+        CacheStep {
+            unfused: self.unfused,
+            scale: Some(f32::from_bits(self.scale)),
+            ..CacheStep::new(sequences, tokens, self.table_width * PAGE_TOKENS)
+        }
     }
 
     pub fn has_logits(&self) -> bool {
@@ -64,37 +73,68 @@ pub(super) struct Sizes {
     scored_tokens: usize,
     padded: bool,
     unfused: bool,
+    scale: f32,
+    kv: KvFormat,
 }
 
 impl Sizes {
-    pub fn new(model: &Model, options: &Options, context: usize) -> Self {
-        let (config, is_gpu) = (&model.config, model.device.info().kind != DeviceKind::Cpu);
+    pub fn new(config: &Config, device: DeviceKind, options: &Options) -> Result<Self> {
+        let (context, is_gpu) = (options.validate(config)?, device != DeviceKind::Cpu);
         let fitting = |bytes: usize, floats: usize| 1 << (bytes / (floats * size_of::<f32>())).max(1).ilog2();
         let activations = config.hidden + 3 * config.heads.widths()[0] + config.feed_forward;
         let fastest = if is_gpu { GPU_CHUNK_TOKENS } else { CPU_CHUNK_TOKENS };
         let chunk_tokens = options.chunk_tokens.unwrap_or(fastest.min(fitting(ACTIVATION_BYTES, activations)));
         let scored_tokens = chunk_tokens.min(fitting(LOGIT_BYTES, config.vocabulary));
-        Self {
+        Ok(Self {
             sequences: options.sequences,
             context,
             chunk_tokens,
             scored_tokens,
             padded: is_on(options.padding, is_gpu),
             unfused: options.unfused_attention,
-        }
+            scale: config.score_scale(),
+            kv: options.kv,
+        })
     }
 
-    /// Cuts tokens that follow `cached` others into chunks, and gives each with its pass.
-    pub fn chunks(self, job: Job, cached: usize, tokens: &[u32]) -> impl Iterator<Item = (&[u32], Pass)> {
+    pub fn require_room(self, needed: usize) -> Result<()> {
+        ensure!(needed <= self.context, Error::ContextFull { needed, context: self.context });
+        Ok(())
+    }
+
+    /// The cache with a page for each sequence, or with those that `tokens` fill.
+    pub fn cache_for(self, config: &Config, tokens: usize) -> CacheConfig {
+        let Self { sequences, context, chunk_tokens, kv: format, .. } = self;
+        let windows = (0..config.layers).map(|layer| config.window_of(layer).filter(|&keys| keys < context)).collect();
+        let pages = tokens.div_ceil(PAGE_TOKENS).max(sequences);
+        CacheConfig { heads: config.heads, format, windows, sequences, context, chunk_tokens, pages }
+    }
+
+    /// Cuts tokens that follow `cached` others into chunks, and gives the range of each with its pass.
+    pub fn chunks(self, job: Job, cached: usize, tokens: usize) -> impl Iterator<Item = (Range<usize>, Pass)> {
         let most = if job == Job::Score { self.scored_tokens } else { self.chunk_tokens };
-        tokens.chunks(most).zip((cached..).step_by(most)).map(move |(chunk, first)| {
+        (0..tokens).step_by(most).map(move |first| {
+            let chunk = first..tokens.min(first + most);
             let rows = match chunk.len() {
                 len if len == 1 || !self.padded => len,
                 len if len <= PADDED_TOKENS[1] => len.next_power_of_two().max(PADDED_TOKENS[0]),
                 len => len.next_multiple_of(PADDED_TOKENS[1]),
             };
-            (chunk, self.pass(job, rows.min(most), first + chunk.len()))
+            let pass = self.pass(job, rows.min(most), cached + chunk.end);
+            (chunk, pass)
         })
+    }
+
+    /// The distinct passes of those chunks, and `then`.
+    pub fn passes(self, job: Job, cached: usize, tokens: usize, then: impl IntoIterator<Item = Pass>) -> Vec<Pass> {
+        let mut passes: Vec<Pass> = self.chunks(job, cached, tokens).map(|(_, pass)| pass).chain(then).collect();
+        passes.dedup();
+        passes
+    }
+
+    /// The passes that draw the first two tokens after a lone prompt.
+    pub fn after_prompt(self, len: usize) -> [Pass; 2] {
+        [self.finish(len), self.step(1, len + 1)]
     }
 
     /// The pass that finishes a sequence of `len` tokens.
@@ -110,6 +150,12 @@ impl Sizes {
     /// Flash attention divides its work by the table's width, so that is at most twice what is needed.
     fn pass(self, job: Job, rows: usize, longest: usize) -> Pass {
         let pages = longest.div_ceil(PAGE_TOKENS).next_power_of_two().max(MIN_TABLE_WIDTH);
-        Pass { job, rows, table_width: pages.min(self.context.div_ceil(PAGE_TOKENS)), unfused: self.unfused }
+        Pass {
+            job,
+            rows,
+            table_width: pages.min(self.context.div_ceil(PAGE_TOKENS)),
+            unfused: self.unfused,
+            scale: self.scale.to_bits(),
+        }
     }
 }

@@ -11,8 +11,9 @@ use rayon::prelude::*;
 use super::{
     Model, Options,
     forward::{Inputs, Room, Scratch, forward},
+    memory::require_free,
     pass::{Pass, Sizes},
-    plans::Plans,
+    plans::{Planner, Plans},
 };
 use crate::Result;
 
@@ -20,6 +21,7 @@ use crate::Result;
 const MAX_GRAPHS: usize = 128;
 /// The pages for each sequence up to which the cache doubles.
 const DOUBLING_PAGES: usize = 16;
+const CACHE_TOO_LARGE: &str = "use fewer tokens, or a compressed cache such as tq4";
 
 pub(super) struct Runner<'a> {
     pub model: &'a Model,
@@ -38,16 +40,12 @@ pub(super) struct Runner<'a> {
 
 impl<'a> Runner<'a> {
     pub fn new(model: &'a Model, sizes: Sizes, options: &Options) -> Result<Self> {
-        let (config, Sizes { sequences, context, chunk_tokens, .. }) = (&model.config, sizes);
-        let windows = (0..config.layers).map(|layer| config.window_of(layer).filter(|&keys| keys < context)).collect();
-        let (heads, format) = (config.heads, options.kv);
-        let cache = CacheConfig { heads, format, windows, sequences, context, chunk_tokens, pages: sequences };
         Ok(Self {
             model,
             stream: model.device.stream()?,
             graphs: HashMap::new(),
             generation: 0,
-            cache: KvCache::new(&model.device, cache)?,
+            cache: KvCache::new(&model.device, sizes.cache_for(&model.config, 0))?,
             inputs: Inputs::new(&model.device, sizes)?,
             scratch: Scratch::new(model, Room::default())?,
             sampling: options.sampling,
@@ -57,7 +55,10 @@ impl<'a> Runner<'a> {
 
     /// Makes the cache hold at least this many pages.
     pub fn reserve(&mut self, pages: usize) -> Result<()> {
-        if pages > self.cache.config().pages {
+        let present = self.cache.config();
+        if pages > present.pages {
+            let added = CacheConfig { pages, ..present.clone() }.page_bytes() - present.page_bytes();
+            require_free(&self.model.device, "the KV cache's next pages", added, CACHE_TOO_LARGE)?;
             // They would keep the old pools alive beside the new ones.
             self.drop_graphs()?;
             self.cache.reserve(&self.stream, pages)?;
@@ -86,7 +87,12 @@ impl<'a> Runner<'a> {
     }
 
     pub fn plan(&self, pass: Pass) -> Result<Plans> {
-        Plans::new(self.model, pass, &self.cache, self.sampling)
+        self.planner().plans(pass)
+    }
+
+    fn planner(&self) -> Planner<'_> {
+        let Model { device, config, shapes, .. } = self.model;
+        Planner { device, config, shapes, cache: &self.cache, sampling: self.sampling }
     }
 
     /// Has a graph for each of these passes, which hand results to one another in the scratch. They compile together.
@@ -95,9 +101,8 @@ impl<'a> Runner<'a> {
             return Ok(());
         }
         passes.iter().try_for_each(|pass| self.cache.prepare(&self.stream, pass.step()))?;
-        let (model, cache, sampling) = (self.model, &self.cache, self.sampling);
-        let plans = passes.par_iter().map(|&pass| Plans::new(model, pass, cache, sampling));
-        let plans = plans.collect::<Result<Vec<_>>>()?;
+        let (model, cache, planner) = (self.model, &self.cache, self.planner());
+        let plans = passes.par_iter().map(|&pass| planner.plans(pass)).collect::<Result<Vec<_>>>()?;
 
         let room = plans.iter().fold(self.scratch.room, Room::with);
         if room != self.scratch.room || self.generation != cache.generation() || self.graphs.len() > MAX_GRAPHS {
@@ -165,7 +170,7 @@ impl<'a> Runner<'a> {
     }
 
     pub fn scratch_bytes(&self) -> usize {
-        self.inputs.bytes() + self.scratch.bytes() + self.cache.memory().scratch
+        self.inputs.bytes() + self.scratch.bytes(&self.model.config) + self.cache.memory().scratch
     }
 
     fn drop_graphs(&mut self) -> Result<()> {

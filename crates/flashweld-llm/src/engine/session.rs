@@ -5,7 +5,7 @@ use std::iter::once;
 use flashweld::{PAGE_TOKENS, SequenceId};
 
 use super::{
-    Model, Options,
+    MemoryUse, Model, Options,
     pass::{Job, Pass, Sizes},
     runner::Runner,
     step::Steps,
@@ -14,18 +14,6 @@ use crate::{Error, Result, error::ensure};
 
 /// The rows of logits that come to the host at once.
 const READ_ROWS: usize = 16;
-
-/// The bytes that a session's buffers take on its device now.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct MemoryUse {
-    /// The model's, which its sessions share.
-    pub weights: usize,
-    /// The keys and values, with the pages that are free.
-    pub cache: usize,
-    /// Activations, logits, page tables and the workspace. With a coded cache, also the 16-bit keys and values of one
-    /// layer, which prompt chunks attend to.
-    pub scratch: usize,
-}
 
 /// Sequences of any lengths, with their cache, on a stream of their own. They join and leave between steps, and
 /// neither a sequence's logits nor its draws depend on the others.
@@ -51,7 +39,7 @@ pub(super) struct Sequence {
 impl<'a> Session<'a> {
     /// Starts with no sequence. Kernels are planned when they are first needed, or by [`Session::prepare`].
     pub fn new(model: &'a Model, options: &Options) -> Result<Self> {
-        let sizes = Sizes::new(model, options, options.validate(&model.config)?);
+        let sizes = Sizes::new(&model.config, model.device.info().kind, options)?;
         let (runner, steps) = (Runner::new(model, sizes, options)?, Steps::new(&model.device, options)?);
         Ok(Self { runner, sizes, sequences: Vec::new(), steps })
     }
@@ -122,6 +110,7 @@ impl<'a> Session<'a> {
             for first in (0..rows).step_by(READ_ROWS) {
                 logits.resize(READ_ROWS.min(rows - first) * vocabulary, 0.0);
                 runner.read_logits(first, &mut logits)?;
+                ensure!(logits.iter().fold(true, |sound, &logit| sound & (logit < f32::INFINITY)), Error::NotFinite);
                 for row in logits.chunks(vocabulary) {
                     visit(visited, row);
                     visited += 1;
@@ -148,6 +137,14 @@ impl<'a> Session<'a> {
         Ok(())
     }
 
+    /// Goes back to the first `len` tokens as [`Session::truncate`] does, or to none if a sliding window has freed keys
+    /// that would be seen from there. It returns the tokens that were kept, after which the caller feeds the rest.
+    pub fn rewind(&mut self, sequence: SequenceId, len: usize) -> Result<usize> {
+        let len = len.min(self.cached_tokens(sequence)?);
+        let kept = if self.runner.cache.can_truncate(sequence, len)? { len } else { 0 };
+        self.truncate(sequence, kept).map(|()| kept)
+    }
+
     /// The tokens that a sequence has in the cache. The last one drawn is not among them.
     pub fn cached_tokens(&self, sequence: SequenceId) -> Result<usize> {
         Ok(self.sequences[self.index(sequence)?].len)
@@ -155,17 +152,16 @@ impl<'a> Session<'a> {
 
     /// Allocates pages for as many sequences of `tokens` as the session can hold, so that the cache need not move.
     pub fn reserve(&mut self, tokens: usize) -> Result<()> {
-        self.require_room(tokens)?;
+        self.sizes.require_room(tokens)?;
         // A step that runs ahead takes one more token.
         self.runner.reserve(self.sizes.sequences * self.sizes.context.min(tokens + 1).div_ceil(PAGE_TOKENS))
     }
 
     /// Compiles, allocates and captures now what [`Session::add`] of this prompt, and the step after it, will need.
     pub fn prepare(&mut self, prompt: &[u32]) -> Result<()> {
-        self.require_room(prompt.len())?;
+        self.sizes.require_room(prompt.len())?;
         self.runner.reserve(self.held_pages() + prompt.len().div_ceil(PAGE_TOKENS))?;
-        let (finish, step) = (self.sizes.finish(prompt.len()), self.sizes.step(1, prompt.len() + 1));
-        self.capture(Job::Fill, 0, prompt, [finish, step])
+        self.runner.capture(&self.sizes.passes(Job::Fill, 0, prompt.len(), self.sizes.after_prompt(prompt.len())))
     }
 
     /// Waits for the device.
@@ -198,12 +194,12 @@ impl<'a> Session<'a> {
         // The cache grows once, before any pass is captured.
         let added = (cached + tokens.len()).div_ceil(PAGE_TOKENS) - cached.div_ceil(PAGE_TOKENS);
         self.runner.grow(self.held_pages() + added)?;
-        self.capture(job, cached, tokens, then)?;
+        self.runner.capture(&self.sizes.passes(job, cached, tokens.len(), then))?;
         self.pause(index);
         // A step that ran ahead, or a prompt that failed, left tokens that do not count.
         self.runner.cache.truncate(id, cached)?;
-        for (chunk, pass) in self.sizes.chunks(job, cached, tokens) {
-            self.runner.launch_chunk(pass, id, chunk)?;
+        for (chunk, pass) in self.sizes.chunks(job, cached, tokens.len()) {
+            self.runner.launch_chunk(pass, id, &tokens[chunk.clone()])?;
             after_chunk(&self.runner, chunk.len())?;
         }
         self.sequences[index].len += tokens.len();
@@ -213,12 +209,6 @@ impl<'a> Session<'a> {
     /// The pages that the sequences fill, if no window frees any.
     fn held_pages(&self) -> usize {
         self.sequences.iter().map(|sequence| sequence.len.div_ceil(PAGE_TOKENS)).sum()
-    }
-
-    fn capture(&mut self, job: Job, cached: usize, tokens: &[u32], then: impl IntoIterator<Item = Pass>) -> Result<()> {
-        let mut passes: Vec<Pass> = self.sizes.chunks(job, cached, tokens).map(|(_, pass)| pass).chain(then).collect();
-        passes.dedup();
-        self.runner.capture(&passes)
     }
 
     /// Takes a sequence out of the steps, and out of any that is running ahead.
@@ -246,21 +236,16 @@ impl<'a> Session<'a> {
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocabulary) {
             return Err(Error::Request(format!("token {id} is outside the model's vocabulary of {vocabulary}")));
         }
-        self.require_room(len + tokens.len())
+        self.sizes.require_room(len + tokens.len())
     }
 
     fn index(&self, sequence: SequenceId) -> Result<usize> {
         let found = self.sequences.binary_search_by_key(&sequence, |each| each.id);
         found.map_err(|_| Error::Request(format!("{sequence} is not in this session")))
     }
-
-    fn require_room(&self, needed: usize) -> Result<()> {
-        ensure!(needed <= self.sizes.context, Error::ContextFull { needed, context: self.sizes.context });
-        Ok(())
-    }
 }
 
-/// The token that sampling gave, unless it had no logit to draw from.
+/// The token that sampling gave, unless a logit was NaN or +∞.
 pub(super) fn drawn(id: u32) -> Result<u32> {
     ensure!(id != u32::MAX, Error::NotFinite);
     Ok(id)

@@ -100,6 +100,7 @@ impl Session<'_> {
     }
 
     /// Appends one given token to each of some sequences in a decode step, pauses them, and returns their logits in turn.
+    /// Those are as they came, even if NaN, so that one sequence's damage does not hide the others' logits.
     pub fn score_step(&mut self, tokens: &[(SequenceId, u32)]) -> Result<Vec<f32>> {
         let mut indices = Vec::new();
         for &(sequence, id) in tokens {

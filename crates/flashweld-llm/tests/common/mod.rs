@@ -19,6 +19,9 @@ use serde_json::{Map, Value, json};
 
 pub const EPSILON: f32 = 1e-5;
 pub const ROPE_BASE: f32 = 10_000.0;
+/// The base and the window of Gemma's sliding layers.
+pub const LOCAL_ROPE_BASE: f32 = 300.0;
+pub const LOCAL_WINDOW: u32 = 24;
 pub const CONTEXT: u32 = 1024;
 
 #[derive(Clone)]
@@ -71,6 +74,16 @@ pub const LLAMA: Shape = Shape {
     tied: false,
 };
 pub const QWEN2: Shape = Shape { architecture: "qwen2", heads: Heads { query: 6, kv: 2, dim: 16 }, ..LLAMA };
+pub const QWEN3: Shape = Shape { architecture: "qwen3", heads: Heads { query: 4, kv: 2, dim: 128 }, ..LLAMA };
+/// Its sixth layer sees all the keys.
+pub const GEMMA3: Shape =
+    Shape { architecture: "gemma3", layers: 7, heads: Heads { query: 2, kv: 1, dim: 256 }, tied: true, ..LLAMA };
+
+impl Shape {
+    pub fn is_gemma(&self) -> bool {
+        self.architecture == "gemma3"
+    }
+}
 
 /// A model whose tensors have GGUF's names, and rows in the order of transformers.
 #[derive(Clone)]
@@ -98,6 +111,14 @@ impl Tiny {
                 if shape.architecture == "qwen2" {
                     add(&format!("{name}.bias"), &[rows]);
                 }
+            }
+            if matches!(shape.architecture, "qwen3" | "gemma3") {
+                add("attn_q_norm.weight", &[shape.heads.dim]);
+                add("attn_k_norm.weight", &[shape.heads.dim]);
+            }
+            if shape.is_gemma() {
+                add("post_attention_norm.weight", &[hidden]);
+                add("post_ffw_norm.weight", &[hidden]);
             }
             add("attn_norm.weight", &[hidden]);
             add("ffn_norm.weight", &[hidden]);
@@ -139,6 +160,9 @@ impl Tiny {
         }
         file.set(&format!("{architecture}.attention.layer_norm_rms_epsilon"), EPSILON);
         file.set(&format!("{architecture}.rope.freq_base"), ROPE_BASE);
+        if self.shape.is_gemma() {
+            file.set("gemma3.rope.freq_base_swa", LOCAL_ROPE_BASE).set("gemma3.attention.sliding_window", LOCAL_WINDOW);
+        }
         file.tensors = self.tensors.clone();
 
         // For llama it interleaves the two halves of each head of Q and K.
@@ -153,16 +177,33 @@ impl Tiny {
 
     pub fn config_json(&self) -> Value {
         let Shape { architecture, layers, hidden, feed_forward, heads, tied } = self.shape;
-        json!({
+        let mut config = json!({
             "model_type": architecture, "num_hidden_layers": layers, "hidden_size": hidden,
             "intermediate_size": feed_forward, "num_attention_heads": heads.query, "num_key_value_heads": heads.kv,
             "head_dim": heads.dim, "vocab_size": vocabulary::SIZE, "max_position_embeddings": CONTEXT,
             "rms_norm_eps": EPSILON, "rope_theta": ROPE_BASE, "rope_scaling": null, "tie_word_embeddings": tied,
-        })
+        });
+        if self.shape.is_gemma() {
+            config["model_type"] = "gemma3_text".into();
+            config["rope_local_base_freq"] = LOCAL_ROPE_BASE.into();
+            config["sliding_window"] = LOCAL_WINDOW.into();
+        }
+        config
     }
 
     /// Saves the model as transformers would, with `changes` made to `config.json`.
     pub fn save_folder(&self, folder: &Path, shards: usize, changes: Value) -> PathBuf {
+        self.save_renamed(folder, shards, changes, |name| name)
+    }
+
+    /// The same, with each tensor's name passed through `rename`.
+    pub fn save_renamed(
+        &self,
+        folder: &Path,
+        shards: usize,
+        changes: Value,
+        rename: impl Fn(String) -> String,
+    ) -> PathBuf {
         fs::create_dir_all(folder).unwrap();
         let mut config = self.config_json();
         config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -175,10 +216,16 @@ impl Tiny {
             let file_name = format!("model{suffix}.safetensors");
             let (mut header, mut data) = (Map::new(), Vec::new());
             for (name, tensor) in self.tensors.iter().skip(shard).step_by(shards) {
+                let mut tensor = tensor.clone();
+                if self.shape.is_gemma() && name.ends_with("norm.weight") {
+                    let centred = Vec::from_iter(tensor.floats().iter().map(|weight| weight - 1.0));
+                    tensor = Tensor::new(tensor.weight_type, &tensor.dimensions, &centred);
+                }
+                let name = rename(transformers_name(name, self.shape));
                 let (dtype, offsets) = (tensor.weight_type.to_string(), [data.len(), data.len() + tensor.bytes.len()]);
                 let entry = json!({ "dtype": dtype, "shape": tensor.dimensions, "data_offsets": offsets });
-                header.insert(transformers_name(name), entry);
-                index.insert(transformers_name(name), file_name.as_str().into());
+                header.insert(name.clone(), entry);
+                index.insert(name, file_name.as_str().into());
                 data.extend(&tensor.bytes);
             }
             let header = Value::from(header).to_string().into_bytes();
@@ -205,7 +252,7 @@ impl Tiny {
     }
 }
 
-fn transformers_name(gguf_name: &str) -> String {
+fn transformers_name(gguf_name: &str, shape: Shape) -> String {
     let (stem, kind) = gguf_name.rsplit_once('.').unwrap();
     let translate = |word| match word {
         "token_embd" => "model.embed_tokens",
@@ -213,7 +260,11 @@ fn transformers_name(gguf_name: &str) -> String {
         "output" => "lm_head",
         "blk" => "model.layers",
         "attn_norm" => "input_layernorm",
-        "ffn_norm" => "post_attention_layernorm",
+        "ffn_norm" if shape.is_gemma() => "pre_feedforward_layernorm",
+        "ffn_norm" | "post_attention_norm" => "post_attention_layernorm",
+        "post_ffw_norm" => "post_feedforward_layernorm",
+        "attn_q_norm" => "self_attn.q_norm",
+        "attn_k_norm" => "self_attn.k_norm",
         "attn_q" => "self_attn.q_proj",
         "attn_k" => "self_attn.k_proj",
         "attn_v" => "self_attn.v_proj",

@@ -1,9 +1,11 @@
 //! The forward pass in f64, with no cache and nothing fused.
 
+use std::f64::consts::FRAC_2_PI;
+
 use flashweld::Heads;
 use flashweld_llm::{Agreement, Model, Options, Session};
 
-use super::{EPSILON, ROPE_BASE, Tiny, vocabulary};
+use super::{EPSILON, LOCAL_ROPE_BASE, LOCAL_WINDOW, ROPE_BASE, Tiny, vocabulary};
 
 type Rows = Vec<Vec<f64>>;
 
@@ -20,30 +22,50 @@ impl Tiny {
 
     /// The same, with each RoPE pair's frequency passed through `scale`.
     pub fn reference_with(&self, tokens: &[u32], scale: impl Fn(usize, f64) -> f64) -> Vec<f32> {
-        self.forward(tokens, scale, &vec![tokens.len(); self.shape.layers])
+        self.reference_magnified(tokens, scale, 1.0)
     }
 
-    /// The same, with a sliding window in each layer.
+    /// The same, with rotated queries and keys multiplied by `magnitude`.
+    pub fn reference_magnified(&self, tokens: &[u32], scale: impl Fn(usize, f64) -> f64, magnitude: f64) -> Vec<f32> {
+        let window = |layer| if self.shape.is_gemma() && layer % 6 != 5 { LOCAL_WINDOW as usize } else { usize::MAX };
+        self.forward(tokens, (scale, magnitude), &Vec::from_iter((0..self.shape.layers).map(window)))
+    }
+
+    /// The logits with a sliding window in each layer.
     pub fn reference_within(&self, tokens: &[u32], windows: &[usize]) -> Vec<f32> {
-        self.forward(tokens, |_, frequency| frequency, windows)
+        self.forward(tokens, (|_, frequency| frequency, 1.0), windows)
     }
 
-    fn forward(&self, tokens: &[u32], scale: impl Fn(usize, f64) -> f64, windows: &[usize]) -> Vec<f32> {
-        let heads = self.shape.heads;
-        let frequency = |pair: usize| scale(pair, f64::from(ROPE_BASE).powf(-2.0 * pair as f64 / heads.dim as f64));
+    fn forward(
+        &self,
+        tokens: &[u32],
+        (scale, magnitude): (impl Fn(usize, f64) -> f64, f64),
+        windows: &[usize],
+    ) -> Vec<f32> {
+        let (heads, is_gemma) = (self.shape.heads, self.shape.is_gemma());
         let embedding = self.rows("token_embd.weight");
-        let mut hidden: Rows = tokens.iter().map(|&id| embedding[id as usize].clone()).collect();
+        let factor = if is_gemma { (self.shape.hidden as f64).sqrt() } else { 1.0 };
+        let mut hidden: Rows =
+            tokens.iter().map(|&id| embedding[id as usize].iter().map(|x| x * factor).collect()).collect();
         for (layer, &window) in windows.iter().enumerate() {
             let linear = |name: &str, input: &Rows| self.linear(&format!("blk.{layer}.{name}"), input);
-            let normed = self.norm(&format!("blk.{layer}.attn_norm"), &hidden);
-            let [queries, keys] = ["attn_q", "attn_k"].map(|name| rotate(linear(name, &normed), heads.dim, frequency));
+            let norm = |name: &str, input: &Rows| self.norm(&format!("blk.{layer}.{name}"), input);
+            let frequency = |pair: usize| {
+                let plain = |base: f32| f64::from(base).powf(-2.0 * pair as f64 / heads.dim as f64);
+                if is_gemma && window < usize::MAX { plain(LOCAL_ROPE_BASE) } else { scale(pair, plain(ROPE_BASE)) }
+            };
+            let normed = norm("attn_norm", &hidden);
+            let [queries, keys] = ["attn_q", "attn_k"].map(|name| {
+                rotate(norm(&format!("{name}_norm"), &linear(name, &normed)), heads.dim, frequency, magnitude)
+            });
             let attended = attend(heads, window, &queries, &keys, &linear("attn_v", &normed));
-            hidden = combine(&hidden, &linear("attn_output", &attended), |a, b| a + b);
+            hidden = combine(&hidden, &norm("post_attention_norm", &linear("attn_output", &attended)), |a, b| a + b);
 
-            let normed = self.norm(&format!("blk.{layer}.ffn_norm"), &hidden);
-            let swiglu = |gate: f64, up| gate / (1.0 + (-gate).exp()) * up;
-            let gated = combine(&linear("ffn_gate", &normed), &linear("ffn_up", &normed), swiglu);
-            hidden = combine(&hidden, &linear("ffn_down", &gated), |a, b| a + b);
+            let normed = norm("ffn_norm", &hidden);
+            let gelu = |x: f64| 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x.powi(3))).tanh());
+            let gate = |x: f64, up| if is_gemma { gelu(x) * up } else { x / (1.0 + (-x).exp()) * up };
+            let gated = combine(&linear("ffn_gate", &normed), &linear("ffn_up", &normed), gate);
+            hidden = combine(&hidden, &norm("post_ffw_norm", &linear("ffn_down", &gated)), |a, b| a + b);
         }
         let head = if self.shape.tied { "token_embd" } else { "output" };
         self.linear(head, &self.norm("output_norm", &hidden)).concat().into_iter().map(|logit| logit as f32).collect()
@@ -62,13 +84,16 @@ impl Tiny {
         input.iter().map(project).collect()
     }
 
+    /// Normalizes each run that is as long as the weight, if the model has such a norm.
     fn norm(&self, name: &str, input: &Rows) -> Rows {
-        let weight = &self.rows(&format!("{name}.weight"))[0];
-        let normalize = |x: &Vec<f64>| {
-            let root = (dot(x, x) / x.len() as f64 + f64::from(EPSILON)).sqrt();
-            x.iter().zip(weight).map(|(x, weight)| x * weight / root).collect()
+        let Some(weight) = self.tensors.get(&format!("{name}.weight")).map(|weight| weight.floats()) else {
+            return input.clone();
         };
-        input.iter().map(normalize).collect()
+        let normalize = |x: &[f64]| {
+            let root = (dot(x, x) / x.len() as f64 + f64::from(EPSILON)).sqrt();
+            Vec::from_iter(x.iter().zip(&weight).map(|(x, &weight)| x * f64::from(weight) / root))
+        };
+        input.iter().map(|row| row.chunks(weight.len()).flat_map(normalize).collect()).collect()
     }
 }
 
@@ -80,12 +105,12 @@ fn combine(a: &Rows, b: &Rows, operation: impl Fn(f64, f64) -> f64) -> Rows {
     a.iter().zip(b).map(|(a, b)| a.iter().zip(b).map(|(&a, &b)| operation(a, b)).collect()).collect()
 }
 
-fn rotate(mut rows: Rows, dim: usize, frequency: impl Fn(usize) -> f64) -> Rows {
+fn rotate(mut rows: Rows, dim: usize, frequency: impl Fn(usize) -> f64, magnitude: f64) -> Rows {
     for (position, row) in rows.iter_mut().enumerate() {
         for head in row.chunks_mut(dim) {
             for pair in 0..dim / 2 {
                 let (sin, cos) = (position as f64 * frequency(pair)).sin_cos();
-                let (a, b) = (head[pair], head[pair + dim / 2]);
+                let (a, b) = (magnitude * head[pair], magnitude * head[pair + dim / 2]);
                 (head[pair], head[pair + dim / 2]) = (a * cos - b * sin, a * sin + b * cos);
             }
         }

@@ -15,9 +15,12 @@ fn tokens() -> Vec<u32> {
 }
 
 #[test]
-fn both_architectures_match_from_both_formats() {
+fn each_architecture_matches_from_both_formats() {
     let (folder, device) = (tempdir().unwrap(), cpu());
-    for (shape, weight_type) in [(LLAMA, WeightType::F32), (LLAMA, WeightType::BF16), (QWEN2, WeightType::F16)] {
+    let shapes = [LLAMA, LLAMA, QWEN2, QWEN3, GEMMA3];
+    for (shape, weight_type) in
+        shapes.into_iter().zip([WeightType::F32, WeightType::BF16, WeightType::F16].into_iter().cycle())
+    {
         let tiny = Tiny::new(shape, |_| weight_type);
         let expected = tiny.reference(&tokens());
         assert_close(&expected, &engine_logits(&tiny.load(&device), &tokens()), FLOAT_TOLERANCE);

@@ -121,14 +121,6 @@ fn meaningless_requests_are_refused() {
 }
 
 #[test]
-fn logits_that_are_not_numbers_are_an_error() {
-    let mut tiny = Tiny::floats(LLAMA);
-    let damaged = Tensor::new(WeightType::F32, &[LLAMA.hidden], &[f32::NAN; LLAMA.hidden]);
-    tiny.tensors.insert("output_norm.weight".into(), damaged);
-    assert_refused(session(&tiny.load(&cpu()), Options::default()).add(&[1], 0), "not numbers");
-}
-
-#[test]
 fn the_first_token_after_a_long_prompt_does_not_double_the_cache() {
     let model = Tiny::floats(LLAMA).load(&cpu());
     let mut session = Session::new(&model, &Options { context: Some(1 << 16), ..Options::default() }).unwrap();

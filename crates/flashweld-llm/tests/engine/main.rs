@@ -1,6 +1,7 @@
 //! The engine, on tiny models that the tests generate.
 
 mod answers;
+mod architectures;
 mod batches;
 mod caches;
 mod chunks;
@@ -10,6 +11,8 @@ mod files;
 mod forward;
 mod generation;
 mod hub;
+mod memory;
+mod mutations;
 mod quantization;
 mod refusals;
 mod text;
