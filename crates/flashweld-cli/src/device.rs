@@ -8,7 +8,7 @@ use flashweld::{Device, DeviceKind};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device")]
 pub struct Options {
-    /// Where to run. `auto` takes a CUDA GPU if one works, and otherwise the CPU.
+    /// Where to run. `auto` takes a GPU through CUDA, or else through Metal or Vulkan, and otherwise the CPU.
     #[arg(long, global = true, value_enum, default_value_t = Choice::Auto)]
     device: Choice,
     /// The CPU's threads [default: one for each core]

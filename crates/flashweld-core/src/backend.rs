@@ -3,7 +3,7 @@
 use std::{any::Any, fmt, sync::Arc};
 
 use crate::{
-    Result,
+    MatrixShape, Result,
     op::{MatmulKernel, Op, Projection, Rounding},
     operand::{Operands, Span},
 };
@@ -62,6 +62,11 @@ pub trait Backend: Send + Sync {
 
     /// Allocates what `fill` writes into a slice of `bytes` zeros, ready for use on any queue.
     fn upload(&self, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>>;
+
+    /// [`Backend::upload`] for a packed matrix. A device may spread it over several buffers, and then only ops can read it.
+    fn upload_matrix(&self, shape: MatrixShape, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>> {
+        self.upload(shape.packed_bytes(), fill)
+    }
 
     /// Wraps memory that someone else owns.
     ///

@@ -7,10 +7,11 @@
 #[cfg(feature = "cuda")]
 pub mod cuda;
 pub mod kernels;
+mod offline;
 mod planned;
 #[cfg(feature = "wgpu")]
 pub mod portable;
 pub mod schedule;
 mod target;
 
-pub use target::Target;
+pub use target::{Cooperative, Target};

@@ -16,6 +16,25 @@ pub struct Target {
     pub max_units: usize,
     /// On CUDA, the compute capability times ten.
     pub cuda: Option<u32>,
+    /// On Vulkan and Metal, the matrices that a plane multiplies together.
+    pub cooperative: Option<Cooperative>,
+    /// The most bytes in one buffer.
+    pub buffer_bytes: usize,
+}
+
+/// Cooperative matrices, which Metal calls SIMD-group matrices: f16 operands with f32 sums.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Cooperative {
+    /// The rows and the columns of a fragment of sums, and the depth of one product. Each is 8 or 16.
+    pub rows: usize,
+    #[allow(missing_docs, reason = "as the rows")]
+    pub columns: usize,
+    #[allow(missing_docs, reason = "as the rows")]
+    pub depth: usize,
+    /// The largest plane that a kernel may be run with.
+    pub plane: usize,
+    /// Whether the operands may be bf16 too.
+    pub bf16: bool,
 }
 
 impl Target {

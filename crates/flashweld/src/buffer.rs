@@ -54,7 +54,7 @@ impl<T: Pod> Buffer<T> {
         Ok(Self::wrap(device, device.backend.upload(len * size_of::<T>(), &mut fill)?, len))
     }
 
-    fn wrap(device: &Device, memory: Arc<dyn Memory>, len: usize) -> Self {
+    pub(crate) fn wrap(device: &Device, memory: Arc<dyn Memory>, len: usize) -> Self {
         Self { device: device.clone(), memory, len, element: PhantomData }
     }
 

@@ -24,15 +24,27 @@ pub struct Selection {
 }
 
 impl Device {
-    /// Opens a CUDA GPU if one works, and otherwise the CPU with `threads` threads.
+    /// Opens the first that works of a CUDA GPU, a GPU through Metal on macOS or through Vulkan elsewhere, and the CPU with
+    /// `threads` threads. The CPU comes before a software adapter, and before an integrated GPU without matrix instructions.
     pub fn auto(threads: Option<NonZeroUsize>) -> Result<Selection> {
         let mut passed_over = Vec::new();
-        match Self::cuda(0) {
-            Ok(device) => return Ok(Selection { device, passed_over }),
-            Err(Error::NoDevice { .. }) => {}
-            Err(error) => passed_over.push(error),
+        for open in [|| Self::cuda(0), Self::fast_portable] {
+            match open() {
+                Ok(device) => return Ok(Selection { device, passed_over }),
+                Err(Error::NoDevice { .. }) => {}
+                Err(error) => passed_over.push(error),
+            }
         }
         Ok(Selection { device: Self::cpu(threads)?, passed_over })
+    }
+
+    fn fast_portable() -> Result<Self> {
+        let kind = if cfg!(target_os = "macos") { DeviceKind::Metal } else { DeviceKind::Vulkan };
+        #[cfg(feature = "wgpu")]
+        if flashweld_gpu::portable::beats_the_cpu(kind)? {
+            return Self::portable(kind);
+        }
+        Err(Error::NoDevice { kind: kind.name(), reason: "none should be faster than the CPU".into() })
     }
 
     /// Opens the first device of a kind. `threads` applies to the CPU.
@@ -67,6 +79,13 @@ impl Device {
     #[cfg(feature = "cuda")]
     pub fn cuda_compiler(capability: u32) -> Result<Self> {
         Ok(Self::new(flashweld_gpu::cuda::open_offline(capability)?))
+    }
+
+    /// The same for Metal: it translates each kernel to Metal source, and refuses one that is past the limits of Apple's
+    /// GPUs. It needs no Mac.
+    #[cfg(feature = "wgpu")]
+    pub fn metal_compiler() -> Self {
+        Self::new(flashweld_gpu::portable::open_metal_compiler())
     }
 
     fn portable(kind: DeviceKind) -> Result<Self> {

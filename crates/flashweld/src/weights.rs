@@ -17,8 +17,8 @@ impl Weights {
 
     fn ordered(device: &Device, matrix: Matrix<'_>, order: RowOrder) -> Result<Self> {
         let shape = matrix.shape();
-        let packed = Buffer::filled(device, shape.packed_bytes(), |bytes| pack(matrix, order, bytes))?;
-        Ok(Self { shape, order, packed })
+        let memory = device.backend.upload_matrix(shape, &mut |bytes| pack(matrix, order, bytes))?;
+        Ok(Self { shape, order, packed: Buffer::wrap(device, memory, shape.packed_bytes()) })
     }
 
     /// Enqueues a copy within the device, which is much faster than repacking again.

@@ -117,7 +117,7 @@ fn run_label((mode, (algorithm, subtiling, pipelining)): Run) -> String {
     let name = match mode {
         Mode::Forward if algorithm != Algorithm::Flash => return lowercase(algorithm),
         Mode::Forward => "flash",
-        Mode::Backward => "backward",
+        Mode::Backward { .. } => "backward",
         Mode::Quantized(strategy, _) => strategy,
     };
     format!("{name}, {}, {}", lowercase(subtiling), lowercase(pipelining))

@@ -56,6 +56,12 @@ pub struct Cells {
     /// Time the backward pass, which counts as 2.5 times the work.
     #[arg(long, conflicts_with_all = ["algorithm", "quantized"])]
     pub backward: bool,
+    /// Whether the backward pass is one kernel, where there is one for the call.
+    #[arg(long, default_value = "auto", value_name = "SWITCH", value_parser = one_of(SWITCHES), requires = "backward")]
+    one_pass: Switch,
+    /// Let that kernel sum in any order.
+    #[arg(long, requires = "backward")]
+    unordered: bool,
     /// Time floats and then these strategies, quantizing included: int8 or int4, then any of -tensor, -blockN,
     /// -(a)symmetric, -(un)rotated, -uncentred and -centredN. A/B/C gives queries, keys and values one each, or `float`.
     /// With no list, it times a table of them.
@@ -145,7 +151,8 @@ impl Cells {
     }
 
     pub fn modes(&self) -> Vec<Mode> {
-        [&[if self.backward { Mode::Backward } else { Mode::Forward }], &self.quantized[..]].concat()
+        let backward = Mode::Backward { one_pass: self.one_pass, unordered: self.unordered };
+        [&[if self.backward { backward } else { Mode::Forward }], &self.quantized[..]].concat()
     }
 
     pub fn ways(&self) -> Vec<Way> {

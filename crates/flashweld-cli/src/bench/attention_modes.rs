@@ -1,6 +1,6 @@
 //! What `flashweld bench attention` computes for a shape: the output, the gradients, or the output from integers.
 
-use flashweld::{Granularity, Precision, Strategy};
+use flashweld::{Granularity, Precision, Strategy, Switch};
 
 /// The strategies that `--quantized` compares when it names none.
 pub const STRATEGIES: [&str; 15] = [
@@ -24,7 +24,7 @@ pub const STRATEGIES: [&str; 15] = [
 #[derive(Clone)]
 pub enum Mode {
     Forward,
-    Backward,
+    Backward { one_pass: Switch, unordered: bool },
     /// The strategies of the queries, keys and values, with the text that named them.
     Quantized(String, [Option<Strategy>; 3]),
 }
@@ -44,7 +44,7 @@ impl Mode {
 
     /// Its operations, as a multiple of the forward pass's.
     pub fn work(&self) -> f64 {
-        if matches!(self, Self::Backward) { 2.5 } else { 1.0 }
+        if matches!(self, Self::Backward { .. }) { 2.5 } else { 1.0 }
     }
 
     pub fn strategy(&self) -> Option<&str> {

@@ -73,11 +73,11 @@ impl Planned {
     pub fn new(device: &Device, mode: &Mode, shape: Attention, call: Attention) -> flashweld::Result<Self> {
         Ok(match *mode {
             Mode::Forward => Self::Forward(Plan::attention(device, call)?),
-            Mode::Backward => {
+            Mode::Backward { one_pass, unordered } => {
                 let [shape, call] = [shape, call].map(|descriptor| Attention { log_sum_exp: true, ..descriptor });
                 let (forward, backward) = rayon::join(
                     || Plan::attention(device, shape),
-                    || Plan::attention_backward(device, AttentionBackward::new(call)),
+                    || Plan::attention_backward(device, AttentionBackward { one_pass, unordered, ..AttentionBackward::new(call) }),
                 );
                 Self::Backward(forward?, Box::new(backward?))
             }

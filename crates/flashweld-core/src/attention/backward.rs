@@ -1,6 +1,6 @@
 //! The gradients of an attention call.
 
-use super::{Algorithm, Attention, Extent, Keys, MaskKind, OP, Strides};
+use super::{Algorithm, Attention, Extent, Keys, MaskKind, OP, Strides, Switch};
 use crate::{Result, operand::MAX_ELEMENTS, require};
 
 /// The strides of each gradient of a call.
@@ -14,7 +14,8 @@ pub struct GradientStrides {
 }
 
 /// From the gradient of an attention call's output to those of its queries, keys and values. The probabilities are
-/// computed again from the log-sum-exp, so memory is linear in the lengths, and every run gives the same bits.
+/// computed again from the log-sum-exp, so memory is linear in the lengths, and every run gives the same bits
+/// unless it is `unordered`.
 ///
 /// A query that sees no key, a key that no query sees, and a padded slot get zeros. Packed tokens that belong to no
 /// sequence are not written.
@@ -30,12 +31,17 @@ pub struct AttentionBackward {
     pub bias: bool,
     /// Whether the f32 gradient of each head's sink is written.
     pub sinks: bool,
+    /// Whether a GPU computes all three gradients in one kernel, where it has one for the call. That is faster on long
+    /// sequences, and takes a workspace of twice the queries' size.
+    pub one_pass: Switch,
+    /// Lets that kernel sum the queries' gradient in any order, which is faster, and changes last bits from run to run.
+    pub unordered: bool,
 }
 
 impl AttentionBackward {
     /// The gradients of the queries, keys and values, all contiguous.
     pub const fn new(forward: Attention) -> Self {
-        Self { forward, strides: None, bias: false, sinks: false }
+        Self { forward, strides: None, bias: false, sinks: false, one_pass: Switch::Auto, unordered: false }
     }
 
     /// The strides of the gradients of the queries, keys, values and output.

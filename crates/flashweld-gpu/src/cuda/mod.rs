@@ -5,7 +5,6 @@ mod cache;
 mod compiler;
 mod driver;
 mod nvrtc;
-mod offline;
 mod queue;
 mod source;
 mod toolkit;
@@ -24,8 +23,9 @@ use self::{
     queue::{CudaQueue, PinnedMailbox},
     toolkit::Toolkit,
 };
-pub use self::{offline::open_offline, toolkit::Wheels};
+pub use self::toolkit::Wheels;
 use crate::{
+ offline::Offline,
     Target,
     planned::Kernels,
     schedule::{Schedule, matmul_kernels},
@@ -50,6 +50,20 @@ pub fn open(ordinal: usize) -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Cuda::open(ordinal)?))
 }
 
+/// Opens a device that plans ops for a compute capability (times ten), and can do nothing else.
+pub fn open_offline(capability: u32) -> Result<Arc<dyn Backend>> {
+    /// As many as an H100 has.
+    const PROCESSORS: usize = 132;
+    let name = format!("compiler for sm_{capability}");
+    let toolkit =
+        Toolkit::find(u32::MAX, capability).map_err(|reason| Error::Unusable { device: name.clone(), reason })?;
+    let mut compiler = Compiler::new(toolkit, capability);
+    compiler.strict = true;
+    let info = DeviceInfo { kind: DeviceKind::Cuda, name, alignment: ALIGNMENT, max_buffer_bytes: None };
+    let target = target_of(capability, PROCESSORS, least_shared_bytes(capability));
+    Ok(Offline::open(info, target, move |program| compiler.compile(program, target).map(drop)))
+}
+
 /// The wheels that give a GPU its compiler.
 pub fn wheels(ordinal: usize) -> Result<Wheels> {
     let context = Context::open(ordinal)?;
@@ -67,7 +81,7 @@ pub struct Cuda {
 
 /// What kernels may assume of a GPU of this compute capability.
 fn target_of(capability: u32, processors: usize, shared_bytes: usize) -> Target {
-    Target { plane: 32, processors, shared_bytes, max_units: 1024, cuda: Some(capability) }
+    Target { plane: 32, processors, shared_bytes, max_units: 1024, cuda: Some(capability), cooperative: None, buffer_bytes: usize::MAX }
 }
 
 /// The most shared memory that a cube has on the smallest GPU of this compute capability.

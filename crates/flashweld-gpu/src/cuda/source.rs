@@ -1,10 +1,6 @@
 //! A program as CUDA source.
 
-use std::sync::Arc;
-
-use cubecl::ir::{
-    DeviceIdentity, DeviceProperties, HardwareProperties, MemoryDeviceProperties, TargetProperties, VectorSize,
-};
+use cubecl::ir::TargetProperties;
 use cubecl_cpp::{
     shared::{CompilationOptions, CppCompiler, CppSupportedFeatures},
     target::Cuda,
@@ -19,6 +15,7 @@ use crate::{
         operands::{Argument, define},
         ptx::TENSOR_MAP_BYTES,
     },
+    offline::properties,
 };
 
 pub(super) struct Source {
@@ -65,35 +62,6 @@ fn amend(source: &str, program: &dyn Program) -> String {
         )
 }
 
-/// What CubeCL's front end asks of a device.
-fn properties(target: Target) -> Arc<DeviceProperties> {
-    let (plane, units) = (target.plane as u32, target.max_units as u32);
-    let hardware = HardwareProperties {
-        plane_size_min: plane,
-        plane_size_max: plane,
-        max_units_per_cube: units,
-        max_cube_dim: (units, 1, 1),
-        max_cube_count: (i32::MAX as u32, 1, 1),
-        max_shared_memory_size: target.shared_bytes,
-        max_bindings: u32::MAX,
-        max_vector_size: VectorSize::MAX,
-        load_width: 128,
-        num_streaming_multiprocessors: Some(target.processors as u32),
-        cube_mma_reserved_shared_memory: 0,
-        last_level_cache_size: None,
-        min_tensor_cores_dim: None,
-        num_cpu_cores: None,
-        num_tensor_cores: None,
-        vector_register_count: None,
-    };
-    let identity = DeviceIdentity { name: "cuda".into(), fingerprint: "cuda".into(), physical: None };
-    let memory = MemoryDeviceProperties::new(u64::MAX, super::ALIGNMENT as u64);
-    let timing = cubecl::profile::TimingMethod::Device;
-    let mut properties = DeviceProperties::new(Default::default(), memory, hardware, timing, identity);
-    cubecl_cpp::register_supported_types(&mut properties);
-    Arc::new(properties)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -103,7 +71,7 @@ mod tests {
     #[test]
     fn every_edit_finds_its_place() {
         let target = target_of(90, 132, 1 << 16);
-        let program = RmsNorm { width: 100, target };
+        let program = RmsNorm { width: 100, residual: false, target };
         let text = generate(&program, target).unwrap().text;
         assert!(!text.contains("restrict") && !text.contains("__ldg") && !text.contains("activemask"), "{text}");
         assert!(text.contains("__shfl_xor_sync(0xffffffffu"), "{text}");

@@ -158,6 +158,7 @@ fn quantize(#[comptime] config: Quantize) {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RmsNorm {
     pub width: usize,
+    pub residual: bool,
     pub target: Target,
 }
 
@@ -189,6 +190,7 @@ fn rms_norm(#[comptime] config: RmsNorm) {
     let mut planes = plane_results(config.target);
     let factor = inverse_rms(across_cube(squares, &mut planes, Reduce::Sum, config.target), config.width);
     for column in range_stepped(unit(), config.width, units) {
-        output[row + column] = input[row + column] * factor * read::<f32>(Role::Norm, column);
+        let normed = input[row + column] * factor * read::<f32>(Role::Norm, column);
+        output[row + column] = if config.residual { output[row + column] + normed } else { normed };
     }
 }

@@ -12,13 +12,11 @@ use flashweld_core::{
 };
 
 use super::{
-    F2, Program,
+    F2,
     cast::{element_count, store_element},
-    collective::{token_and_item, vector2},
+    collective::vector2,
     operands::{Setting, operand, read, setting, token_count},
-    ptx,
 };
-use crate::Target;
 
 /// An epilogue, and the rows of its first matrix.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -46,7 +44,7 @@ impl Ending {
     }
 
     /// The rows of K, and of V.
-    fn kv_rows(&self) -> usize {
+    pub fn kv_rows(&self) -> usize {
         self.qkv().map_or(self.rows, |qkv| qkv.heads.widths()[1])
     }
 
@@ -70,18 +68,17 @@ impl Ending {
 #[derive(CubeType)]
 pub struct Pair {
     /// Whether the pair exists. One that does not reads and writes nothing.
-    live: bool,
+    pub live: bool,
     token: usize,
     matrix: usize,
     /// The two rows, in the file's order.
-    first: usize,
-    second: usize,
+    pub first: usize,
+    pub second: usize,
     first_addend: f32,
     second_addend: f32,
     position: u32,
     /// RoPE's frequency, or 0 for a pair that is not rotated.
     turns: u32,
-    page: u32,
     #[cube(comptime)]
     ending: Ending,
 }
@@ -144,14 +141,13 @@ impl Pair {
             second_addend,
             position,
             turns,
-            page: u32::MAX,
             ending,
         }
     }
 
     /// Starts the read that depends on the position.
     pub fn find_page(&self) -> u32 {
-        let mut page = self.page;
+        let mut page = u32::MAX.runtime();
         if comptime![self.ending.qkv().is_some_and(|qkv| qkv.cache.is_some())] {
             let table = operand::<u32>(Role::PageTable);
             let mut sequence = self.token;
@@ -261,53 +257,4 @@ fn activate(x: f32, #[comptime] activation: Activation) -> f32 {
     // The exponent is never positive, so nothing overflows.
     let small = (-argument.abs()).exp();
     x * select(argument < 0.0, small, 1.0f32) / (1.0 + small)
-}
-
-/// An epilogue alone, on products in memory.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Finish {
-    pub ending: Ending,
-    pub target: Target,
-}
-
-impl Program for Finish {
-    fn name(&self) -> &'static str {
-        "finish"
-    }
-
-    fn expand(&self, scope: &Scope) {
-        finish::expand(scope, self.ending, self.target);
-    }
-}
-
-#[cube]
-fn finish(#[comptime] ending: Ending, #[comptime] target: Target) {
-    let (token, item) = token_and_item(comptime![ending.pairs()], target);
-    let wanted = item < comptime![ending.pairs()];
-    ptx::take_turn(target);
-    if comptime![ending.gate().is_some()] {
-        let pair = Pair::begin(wanted, token, 0usize, item, ending);
-        if pair.live {
-            let at = token * ending.rows + item;
-            pair.finish(
-                read::<f32>(comptime![Role::Matrix(0)], at),
-                read::<f32>(comptime![Role::Matrix(1)], at),
-                pair.page,
-            );
-        }
-    } else {
-        let kv_rows = comptime![ending.kv_rows()];
-        let past_q = 2 * item - ending.rows;
-        let matrix = select(2 * item < ending.rows, 0, 1 + past_q / kv_rows);
-        let pair = Pair::begin(wanted, token, matrix, select(matrix == 0, 2 * item, past_q % kv_rows), ending);
-        let page = pair.find_page();
-        #[unroll]
-        for index in 0..3usize {
-            if pair.live && matrix == index {
-                let products = operand::<f32>(comptime![Role::Matrix(index as u8)]);
-                let start = token * comptime![if index == 0 { ending.rows } else { kv_rows }];
-                pair.finish(products[start + pair.first], products[start + pair.second], page);
-            }
-        }
-    }
 }

@@ -11,8 +11,11 @@
 pub mod activations;
 pub mod cast;
 pub mod collective;
+pub mod cooperative;
+pub mod copy;
 pub mod decode_attention;
 pub mod epilogue;
+pub mod finish;
 pub mod flash;
 pub mod operands;
 pub mod pipe;
@@ -32,6 +35,7 @@ use cubecl::prelude::*;
 
 pub type U2 = Vector<u32, Const<2>>;
 pub type U4 = Vector<u32, Const<4>>;
+pub type H2 = Vector<half::f16, Const<2>>;
 pub type F2 = Vector<f32, Const<2>>;
 pub type F4 = Vector<f32, Const<4>>;
 

@@ -56,7 +56,7 @@ impl Setting {
 }
 
 /// The words that a launch passes for its settings.
-pub const SETTINGS: usize = 60;
+pub const SETTINGS: usize = 62;
 
 /// One buffer argument of a kernel.
 #[derive(Debug, Clone, Copy)]
@@ -68,18 +68,16 @@ pub struct Argument {
 #[derive(Default)]
 struct Declared(Vec<(Argument, TypeHandle, Value)>);
 
-/// The buffer that plays `role`. A kernel sees each role as one type.
+/// The buffer that plays `role`. Each type that a kernel sees it as is an argument of its own, so one that is
+/// written has only one.
 #[cube]
 #[allow(unused_variables)]
 pub fn operand<T: CubePrimitive>(#[comptime] role: Role) -> Box<[T]> {
     intrinsic!(|scope| {
         let element = T::__expand_as_type(scope);
         let declared = &scope.ctx().aux_ty::<Declared>().0;
-        let buffer = match declared.iter().find(|(argument, ..)| argument.role == role) {
-            Some(&(_, known, buffer)) => {
-                assert!(known == element, "{role:?} is used as two types");
-                buffer
-            }
+        let buffer = match declared.iter().find(|(argument, known, _)| argument.role == role && *known == element) {
+            Some(&(.., buffer)) => buffer,
             None => {
                 let buffer = scope.global(declared.len(), None, element);
                 let argument = Argument { role, element_bytes: T::__expand_size(scope) };

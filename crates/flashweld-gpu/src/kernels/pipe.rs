@@ -16,7 +16,7 @@ pub const BARRIER_PAIR_BYTES: usize = 16;
 pub struct PipeShape {
     pub stages: usize,
     pub stage_bytes: usize,
-    /// The bulk copies that fill a stage.
+    /// The bulk copies that fill a stage, or the units that do.
     pub copies: usize,
     pub reading_warps: usize,
     /// Whether each lane loads for itself, and so arrives itself. `wgmma` reads for a whole warp.
@@ -168,6 +168,12 @@ impl Pipe {
         } else {
             ptx::barrier_arrive_once(self.full() + 8);
         }
+        self.next();
+    }
+
+    /// [`Pipe::release`] by a reader that is one lane.
+    pub fn release_alone(&mut self) {
+        ptx::barrier_arrive(self.full() + 8);
         self.next();
     }
 

@@ -29,7 +29,9 @@ fn load_row_group(row: usize, group: usize, #[comptime] matrix: MatrixShape, #[c
 /// Looks up a row for each token, with a unit for each group.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Embed {
+    /// The piece of the table that starts at `first_row`. Later pieces overwrite the NaNs that it gives their rows.
     pub matrix: MatrixShape,
+    pub first_row: usize,
     pub target: Target,
 }
 
@@ -39,17 +41,18 @@ impl Program for Embed {
     }
 
     fn expand(&self, scope: &Scope) {
-        embed::expand(scope, self.matrix, self.target);
+        embed::expand(scope, self.matrix, self.first_row, self.target);
     }
 }
 
 #[cube]
-fn embed(#[comptime] matrix: MatrixShape, #[comptime] target: Target) {
+fn embed(#[comptime] matrix: MatrixShape, #[comptime] first_row: usize, #[comptime] target: Target) {
     let (groups, width) = comptime![(matrix.layout().groups(matrix.columns), matrix.layout().group_columns())];
     let (token, group) = token_and_item(groups, target);
     ptx::take_turn(target);
-    if group < groups {
-        let row = read::<u32>(Role::Tokens, token) as usize;
+    let wanted = read::<u32>(Role::Tokens, token) as usize;
+    if group < groups && wanted >= first_row {
+        let row = wanted - first_row;
         let weights = load_row_group(min(row, comptime![matrix.rows - 1]), group, matrix, target);
         let mut output = operand::<f32>(Role::Output);
         #[unroll]

@@ -27,6 +27,7 @@ const NEGLIGIBLE_GAP: f32 = 40.0;
 const BISECTIONS: u32 = 48;
 const LOADS_IN_FLIGHT: usize = 16;
 const SHORTLIST: usize = 4;
+const INFINITY: u32 = f32::INFINITY.to_bits();
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Sample {
@@ -78,6 +79,13 @@ struct Row {
     config: Sample,
 }
 
+/// Turns NaN into +∞, so that it is the best of its row, which is then refused.
+#[cube]
+fn spoiled_first(logit: f32) -> f32 {
+    let bits = u32::reinterpret(logit);
+    f32::reinterpret(select(bits & 0x7FFF_FFFF > INFINITY, INFINITY, bits))
+}
+
 /// The logarithm of a token's probability over that of the likeliest.
 #[cube]
 fn gap(logit: f32, top: f32) -> f32 {
@@ -118,7 +126,7 @@ impl Row {
             let (logits, tokens) = self.load(first);
             #[unroll]
             for load in 0..LOADS_IN_FLIGHT {
-                let logit = logits[load];
+                let logit = spoiled_first(logits[load]);
                 if logit > self.short_logits[comptime![SHORTLIST - 1]] {
                     #[unroll]
                     for step in 0..SHORTLIST {
@@ -147,7 +155,7 @@ impl Row {
         across_cube(value, &mut self.planes, how, comptime![self.config.target])
     }
 
-    /// The first token with the best score, or `u32::MAX`. The score is the logit, or with `noisy` the noisy gap of
+    /// The first token with the best score, or `u32::MAX` if that is infinite. The score is the logit, or with `noisy` the noisy gap of
     /// the tokens above `cut` that min-p keeps.
     fn best(&mut self, top: f32, cut: f32, draw_key: u32, #[comptime] noisy: bool) -> u32 {
         let units = comptime![self.config.target.row_units()];
@@ -158,7 +166,7 @@ impl Row {
             #[unroll]
             for load in 0..LOADS_IN_FLIGHT {
                 let token = tokens[load];
-                let mut score = logits[load];
+                let mut score = spoiled_first(logits[load]);
                 if noisy {
                     let gap = gap(logits[load], top);
                     score = minus_infinity(comptime![self.config.target]);
@@ -175,7 +183,7 @@ impl Row {
         let overall = self.reduce(best, Reduce::Max);
         // Ids are exact as floats, since a row has at most 2²⁴.
         let first = -self.reduce(select(best == overall, -f32::cast_from(winner), f32::MIN), Reduce::Max);
-        select(overall > minus_infinity(comptime![self.config.target]), u32::cast_from(first), u32::MAX)
+        select(u32::reinterpret(overall) & INFINITY != INFINITY, u32::cast_from(first), u32::MAX)
     }
 
     /// How many logits are above `cut`, and their probability over that of the likeliest token.

@@ -1,15 +1,16 @@
 //! Decodes the packed layout of [`flashweld_core::layout`]. Every kernel that reads weights goes through here.
 
 use cubecl::prelude::*;
+use half::f16;
 use flashweld_core::{
     MatrixShape,
     attention::Dtype,
-    layout::{CHUNK_GROUPS, Layout, Scales},
+    layout::{CHUNK_GROUPS, Layout, Scales, TILE_ROWS},
 };
 
 use super::{
-    U2, U4,
-    collective::{filled, pick, unpack_halves, unpack_pair, vector2},
+    H2, U2, U4,
+    collective::{filled, pack_halves, pick, unpack_halves, unpack_pair, vector2},
     ptx,
 };
 use crate::Target;
@@ -19,6 +20,10 @@ pub const QUAD_ROWS: usize = 4;
 /// The 16-byte loads that cover one group of a code plane.
 pub const TILE_QUADS: usize = 4;
 const VECTOR_BYTES: usize = 16;
+/// f16's 1024, whose last place is 1, so that a byte below it reads as `1024 + byte`.
+pub const BYTE_BASE: u32 = 0x6400;
+/// The words that [`fetch_row_group`] has after a group's codes: its two scales, and the chunk's.
+pub const SCALE_WORDS: usize = 3;
 
 /// One group of four consecutive rows, as it was loaded.
 #[derive(CubeType)]
@@ -141,6 +146,35 @@ impl Fragment {
     }
 }
 
+/// Starts to read one row's group into `words`, from `first` on. Nothing waits for the reads until [`RowGroup::fetched`].
+#[cube]
+pub fn fetch_row_group(
+    words: &mut Array<u32>,
+    #[comptime] first: usize,
+    packed: &[u32],
+    row: usize,
+    group: usize,
+    #[comptime] matrix: MatrixShape,
+) {
+    let (layout, planes) = comptime![(matrix.layout(), matrix.layout().code_planes())];
+    let groups = chunk_groups(group / CHUNK_GROUPS, matrix);
+    let start = 4 * chunk_start(row / TILE_ROWS, group / CHUNK_GROUPS, matrix);
+    let element = group % CHUNK_GROUPS * TILE_ROWS + row % TILE_ROWS;
+    #[unroll]
+    for plane in 0..planes {
+        words[comptime![first + plane]] = packed[start + groups * comptime![layout.code_offset(1, plane) / 4] + element];
+    }
+    #[unroll]
+    for plane in 0..comptime![layout.scale_planes()] {
+        let within = groups * comptime![layout.scale_offset(1, plane) / 4] + element * comptime![layout.scale_bytes()] / 4;
+        words[comptime![first + planes + plane]] = packed[start + within];
+    }
+    if comptime![layout.has_chunk_scales()] {
+        let within = groups * comptime![layout.chunk_scale_offset(1) / 4] + row % TILE_ROWS * comptime![layout.chunk_scale_bytes()] / 4;
+        words[comptime![first + planes + 2]] = packed[start + within];
+    }
+}
+
 fn has(layout: Layout, kinds: &[Scales]) -> bool {
     matches!(layout, Layout::Codes { scales, .. } if kinds.contains(&scales))
 }
@@ -209,6 +243,29 @@ impl RowGroup {
             }
         }
         RowGroup { words, scales, offsets, layout, target }
+    }
+
+    /// From what [`fetch_row_group`] read.
+    pub fn fetched(
+        fetched: &Array<u32>,
+        #[comptime] first: usize,
+        row: usize,
+        #[comptime] layout: Layout,
+        #[comptime] target: Target,
+    ) -> RowGroup {
+        let planes = comptime![layout.code_planes()];
+        let mut words = Array::<u32>::new(planes);
+        #[unroll]
+        for plane in 0..planes {
+            words[plane] = fetched[comptime![first + plane]];
+        }
+        let mut scales = filled::<u32>(0u32, SCALE_WORDS);
+        #[unroll]
+        for index in 0..comptime![if layout.is_quantized() { SCALE_WORDS } else { 0 }] {
+            let bytes = comptime![if index < 2 { layout.scale_bytes() } else { layout.chunk_scale_bytes() }];
+            scales[index] = fetched[comptime![first + planes + index]] >> (row * comptime![8 * bytes] % 32) as u32;
+        }
+        RowGroup::new(words, scales[0], scales[1], scales[2], layout, target)
     }
 
     pub fn scale(&self, #[comptime] half: usize) -> f32 {
@@ -284,6 +341,32 @@ impl RowGroup {
                 selector,
             )
         }
+    }
+
+    /// A quad's weights as f16s: the even columns, and then the odd ones. It needs no byte permute.
+    pub fn interleaved_halves(&self, #[comptime] quad: usize) -> U2 {
+        let layout = comptime![self.layout];
+        let mut pairs = U2::new(0u32);
+        #[unroll]
+        for odd in 0..2usize {
+            if comptime![layout.is_quantized()] {
+                let bias = comptime![unsigned_bias(layout)];
+                let bytes = (self.codes(quad) >> comptime![8 * odd as u32]) & 0x00FF_00FFu32;
+                let based = H2::reinterpret(bytes ^ comptime![(BYTE_BASE + bias as u32) * 0x1_0001]);
+                let codes = based - H2::new(f16::new(comptime![(1024 + bias + layout.zero_point()) as f32]));
+                let scale = H2::new(f16::cast_from(self.scale(comptime![quad / 4])));
+                let weights = if comptime![has_offsets(layout)] {
+                    fma(codes, scale, H2::new(f16::cast_from(self.offset(comptime![quad / 4]))))
+                } else {
+                    codes * scale
+                };
+                pairs.insert(odd, u32::reinterpret(weights));
+            } else {
+                let column = comptime![4 * quad + odd];
+                pairs.insert(odd, pack_halves(self.weight(column), self.weight(comptime![column + 2])));
+            }
+        }
+        pairs
     }
 
     /// The weight at a column of the group.

@@ -19,8 +19,12 @@ use crate::{
 const TEAMS: usize = 8;
 /// The dimensions of all a warp's tiles of outputs that its registers hold with ease.
 const TILE_DIMS: usize = 256;
-/// The quads of queries, and as many of outputs, that a lane of the portable loop can keep in registers.
-const MAX_LANE_QUADS: usize = 8;
+/// The rows of a cube of the portable loop, and their dimensions together, whose outputs its registers hold.
+const PORTABLE_ROWS: usize = 4;
+const PORTABLE_DIMS: usize = 512;
+/// Without pipes, loads overlap only across cubes, so a multiprocessor gets several small ones.
+const PORTABLE_TEAMS: usize = 4;
+const PORTABLE_CUBES: usize = 3;
 /// More splits would cost more to merge than they gain.
 const MAX_SPLITS: usize = 64;
 /// From this many splits on, the short one of the exact keys has a multiprocessor to itself.
@@ -49,7 +53,8 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeO
 
     // Lengths are known only on the device, so the splits are those that fill it if all sequences are long.
     let works = tokens / config.queries * config.sequence_cubes();
-    config.splits = (target.processors / works).clamp(1, MAX_SPLITS);
+    let cubes = target.processors * if config.stages == 0 { std::env::var("FW_CUBES").map_or(PORTABLE_CUBES, |v| v.parse().unwrap()) } else { 1 };
+    config.splits = (cubes / works).clamp(1, MAX_SPLITS);
     let doubles_up = config.format.is_coded() && config.splits < MANY_SPLITS;
     config.splits += usize::from(doubles_up);
     let coded_cubes = works * (config.splits - 1);
@@ -94,8 +99,7 @@ fn with_pipes(base: Attend) -> Attend {
 }
 
 fn portable(base: Attend) -> Attend {
-    let base = Attend { lanes: Spread::new(base.heads.dim, base.target).lanes.max(4), ..base };
-    let by_memory =
-        (1..=TILE_ROWS).rev().find(|&rows| Attend { rows, ..base }.shared_bytes() <= base.target.shared_bytes);
-    with_rows(base, (MAX_LANE_QUADS / base.spread().lane_quads()).min(by_memory.unwrap_or(1)))
+    let teams = std::env::var("FW_TEAMS").map_or(PORTABLE_TEAMS, |v| v.parse().unwrap());
+    let base = Attend { teams, lanes: Spread::new(base.heads.dim, base.target).lanes, ..base };
+    with_rows(base, (PORTABLE_DIMS / base.heads.dim).min(PORTABLE_ROWS))
 }

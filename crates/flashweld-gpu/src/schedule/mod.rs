@@ -1,15 +1,18 @@
 //! Turns an op into launches: which kernels, in what shape, on how many cubes. Both runtimes follow its result.
 
 mod attention;
+mod cooperative;
 mod decode_attention;
+pub mod pieces;
 mod project;
 mod streaming;
 mod tiled;
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use flashweld_core::{
     Result,
+    attention::Dtype,
     op::{Epilogue, Op, Rounding, SCAN_OUTPUTS},
     operand::{Operands, Role, Span},
 };
@@ -21,9 +24,10 @@ use crate::{
         PLAIN_UNITS, Program,
         activations::{Quantize, RmsNorm},
         cast::{self, Convert},
-        epilogue::{Ending, Finish},
+        copy::Clear,
+        epilogue::Ending,
+        finish::{Finish, NormHeads},
         operands::{SETTINGS, Setting},
-        rows::Embed,
         sample::Sample,
         scan::Scan,
         turbo::{
@@ -64,6 +68,8 @@ pub struct Launch {
     redirected: Vec<(Role, Scratch)>,
     /// Those that the call has under another role.
     aliases: Vec<(Role, Role)>,
+    /// The bytes that it sees of a matrix that is in several buffers.
+    piece: Option<Range<usize>>,
 }
 
 /// An operand of 16-bit elements as a tensor of four dimensions, the innermost first.
@@ -95,6 +101,7 @@ impl Launch {
             tensor_maps: Vec::new(),
             redirected: Vec::new(),
             aliases: Vec::new(),
+            piece: None,
         };
         launch.with(Setting::Cubes, cubes as u32).with(Setting::Tokens, tokens as u32)
     }
@@ -104,7 +111,7 @@ impl Launch {
         Self::new(program, tokens * items.div_ceil(PLAIN_UNITS), tokens)
     }
 
-    fn with(mut self, setting: Setting, bits: u32) -> Self {
+    pub(crate) fn with(mut self, setting: Setting, bits: u32) -> Self {
         self.settings[setting.index()] = bits;
         self
     }
@@ -129,6 +136,9 @@ impl Launch {
 
     /// The memory that plays `role` in this launch of a call.
     pub fn span(&self, role: Role, operands: &Operands) -> Span {
+        if let (Role::Matrix(0), Some(bytes)) = (role, &self.piece) {
+            return operands[role].part(bytes.start, bytes.len());
+        }
         match self.redirected.iter().find(|(redirected, _)| *redirected == role) {
             Some((_, scratch)) => operands[Role::Scratch].part(scratch.offset, scratch.bytes),
             None => {
@@ -158,19 +168,22 @@ impl Schedule {
                     rows,
                 ))
             }
+            Op::Finish { ref rows, epilogue, head_norm: Some(epsilon), .. } => {
+                let program = NormHeads { ending: Ending::new(epilogue, rows[0]), target };
+                let launch = Launch::plain(program, program.items(), tokens).ending_with(epilogue);
+                Self::single(launch.with(Setting::Real, epsilon.to_bits()))
+            }
             Op::Finish { ref rows, epilogue, .. } => {
                 let ending = Ending::new(epilogue, rows[0]);
                 Self::single(Launch::plain(Finish { ending, target }, ending.pairs(), tokens).ending_with(epilogue))
             }
             Op::Quantize { width, .. } => Self::single(quantize(width, tokens, target)),
-            Op::RmsNorm { width, epsilon, .. } => Self::single(rms_norm(width, tokens, epsilon, target)),
+            Op::RmsNorm { width, epsilon, residual, .. } => Self::single(rms_norm(RmsNorm { width, residual, target }, tokens, epsilon)),
             Op::Cast { elements, from, to } => {
                 let cubes = elements.div_ceil(cast::UNIT_ELEMENTS * PLAIN_UNITS);
                 Self::single(Launch::new(Convert { from, to, target }, cubes, elements))
             }
-            Op::Embed { matrix, .. } => {
-                Self::single(Launch::plain(Embed { matrix, target }, matrix.layout().groups(matrix.columns), tokens))
-            }
+            Op::Embed { matrix, .. } => pieces::embed(matrix, tokens, target),
             Op::Sample { vocabulary, sampling, .. } => Self::single(
                 Launch::new(Sample { vocabulary, greedy: sampling.temperature == 0.0, target }, tokens, tokens)
                     .with(Setting::Real, sampling.temperature.to_bits())
@@ -203,11 +216,16 @@ impl Schedule {
     }
 }
 
+/// A launch that zeros an operand.
+pub fn clear(role: Role, dtype: Dtype, elements: usize, target: Target) -> Launch {
+    Launch::new(Clear { role, dtype, target }, elements.div_ceil(Clear::UNIT_ELEMENTS * PLAIN_UNITS), elements)
+}
+
 fn quantize(width: usize, tokens: usize, target: Target) -> Launch {
     let program = Quantize { width, target };
     Launch::plain(program, program.items(), tokens)
 }
 
-fn rms_norm(width: usize, tokens: usize, epsilon: f32, target: Target) -> Launch {
-    Launch::new(RmsNorm { width, target }, tokens, tokens).with(Setting::Real, epsilon.to_bits())
+fn rms_norm(program: RmsNorm, tokens: usize, epsilon: f32) -> Launch {
+    Launch::new(program, tokens, tokens).with(Setting::Real, epsilon.to_bits())
 }

@@ -5,7 +5,7 @@ use flashweld_core::{
     op::{MatmulKernel, Projection},
 };
 
-use super::{Launch, Schedule, streaming, tiled};
+use super::{Launch, Schedule, cooperative, pieces, streaming, tiled};
 use crate::{Target, kernels::rows::Naive};
 
 /// Up to here the streaming kernel stays near the memory's limit, and it needs no launch before it.
@@ -17,6 +17,9 @@ const MOST_STREAMING_TOKENS: usize = 8;
 
 /// The kernels that are worth timing, beginning with the one that `Auto` is. There are none if there is no choice.
 pub fn matmul_kernels(projection: &Projection, target: Target) -> Vec<MatmulKernel> {
+    if target.cooperative.is_some() {
+        return cooperative::kernels(projection, target);
+    }
     let choices = tiled::choices(projection, target);
     let mut kernels: Vec<_> = choices.iter().map(|choice| MatmulKernel::Tiled(choice.tiling())).collect();
     if !kernels.is_empty() && projection.tokens <= MOST_STREAMING_TOKENS {
@@ -27,6 +30,9 @@ pub fn matmul_kernels(projection: &Projection, target: Target) -> Vec<MatmulKern
 }
 
 pub(super) fn schedule(projection: &Projection, target: Target) -> Result<Schedule> {
+    if projection.matrices.iter().any(|matrix| matrix.packed_bytes() > target.buffer_bytes) {
+        return pieces::project(projection, target);
+    }
     let kernel = match projection.kernel {
         MatmulKernel::Auto => matmul_kernels(projection, target).first().copied().unwrap_or(MatmulKernel::Streaming),
         forced => forced,
@@ -36,6 +42,7 @@ pub(super) fn schedule(projection: &Projection, target: Target) -> Result<Schedu
             let matrix = projection.matrices[0];
             Schedule::single(Launch::plain(Naive { matrix, target }, matrix.rows, projection.tokens))
         }
+        MatmulKernel::Tiled(tiling) if target.cooperative.is_some() => cooperative::schedule(projection, tiling, target)?,
         MatmulKernel::Tiled(tiling) => tiled::forced(projection, tiling, target)?.schedule(projection),
         _ => streaming::schedule(projection, target),
     })

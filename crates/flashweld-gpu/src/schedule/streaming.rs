@@ -10,6 +10,7 @@ use super::{Launch, Schedule, quantize, rms_norm};
 use crate::{
     Target,
     kernels::{
+        activations::RmsNorm,
         epilogue::Ending,
         operands::Setting,
         project::{Project, Staging, TILE_PAIRS},
@@ -46,7 +47,8 @@ pub(super) fn schedule(projection: &Projection, target: Target) -> Schedule {
     if config.staging == Staging::Global && staging != Staging::Codes {
         if let Some(epsilon) = epsilon {
             let normed = schedule.reserve(tokens * columns * size_of::<f32>());
-            schedule.launches.push(rms_norm(columns, tokens, epsilon, target).redirect(&[(Role::Output, normed)]));
+            let norm = RmsNorm { width: columns, residual: false, target };
+ schedule.launches.push(rms_norm(norm, tokens, epsilon).redirect(&[(Role::Output, normed)]));
             redirected.push((Role::Input, normed));
         }
         if config.has_codes() {
@@ -83,7 +85,7 @@ fn shape(projection: &Projection, staging: Staging, target: Target) -> Option<Pr
         let cubes = base.bundles().min(target.processors);
         return with_ring(Project { cubes: if passes == 1 { target.grid(cubes) } else { cubes }, ..base });
     }
-    let config = with_teams(Project { cubes: base.bundles().min(target.processors * DIRECT_CUBES), ..base }, TEAMS);
+    let config = with_teams(Project { cubes: base.bundles().min(target.processors * std::env::var("FW_DIRECT").map_or(DIRECT_CUBES, |v| v.parse().unwrap())), ..base }, std::env::var("FW_STEAMS").map_or(TEAMS, |v| v.parse().unwrap()));
     (config.shared_bytes() <= target.shared_bytes).then_some(config)
 }
 

@@ -6,8 +6,8 @@ mod known;
 pub(super) mod variants;
 mod verify;
 
-use flashweld::{Attention, AttentionBackward, Device, GradientStrides, Plan, Workspace};
-use variants::{CAUSAL, DROPOUT, PACKED, PADDED, PLAIN, PLAIN_CAUSAL, PLAIN_F16, WIDE};
+use flashweld::{Attention, AttentionBackward, Device, GradientStrides, Plan, Switch, Workspace};
+use variants::{CAUSAL, DROPOUT, ONE_PASS, PACKED, PADDED, PLAIN, PLAIN_CAUSAL, PLAIN_F16, WIDE};
 use verify::{Pass, Upstream};
 
 use super::flash::{
@@ -53,6 +53,7 @@ pub(super) fn cases() -> Vec<Case> {
         .chain([PLAIN, CAUSAL, PACKED].map(many_tiles))
         .chain([PLAIN_CAUSAL, PADDED, DROPOUT].map(large_groups))
         .chain([PLAIN_CAUSAL, PLAIN_F16, WIDE].map(long))
+        .chain(ONE_PASS.map(one_pass))
         .chain([linear_workspace(PLAIN_CAUSAL), dropout::case(), huge::case()])
         .chain(known::cases())
         .collect()
@@ -64,7 +65,7 @@ pub(super) fn random_case(random: &mut Random) -> Case {
     let mut features = Vec::new();
     let Variant(dtype, dims, switches, _) = flash::variants::draw(&mut features, random);
     features.retain(|feature| !matches!(feature, Naive | Tiled | Paged(_)));
-    for (extra, needs) in [(Dropout, None), (BiasGradient, Some(Bias)), (SinkGradient, Some(Sinks))] {
+    for (extra, needs) in [(Dropout, None), (OnePass, None), (BiasGradient, Some(Bias)), (SinkGradient, Some(Sinks))] {
         if needs.is_none_or(|needed| features.contains(&needed)) && random.pick(&[false, true]) {
             features.push(extra);
         }
@@ -101,6 +102,20 @@ fn long(variant: Variant) -> Case {
     drawn(format!("backward: long, {}", variant.label()), variant, scenarios.into(), &mut Random::new(0))
 }
 
+/// Chains of tiles that add to one block, in groups of heads, and more of them than a GPU runs at once.
+fn one_pass(variant: Variant) -> Case {
+    let calls: [(_, &[[usize; 2]]); 6] = [
+        ([1, 1], &[[1, 1]]),
+        ([6, 2], &[[130, 300]; 2]),
+        ([2, 2], &[[450, 129]]),
+        ([1, 1], &[[1025, 1025]]),
+        ([1, 1], &[[70, 2100]]),
+        ([48, 48], &[[9, 390]]),
+    ];
+    let scenarios = calls.map(|(heads, lengths)| Scenario::new(variant.descriptor(), heads, lengths));
+    drawn(format!("backward: chains, {}", variant.label()), variant, scenarios.into(), &mut Random::new(0))
+}
+
 /// Four times the tokens take at most four times the workspace, which stays within that of two f32 copies of the queries.
 fn linear_workspace(variant: Variant) -> Case {
     let [shorter, longer] =
@@ -122,6 +137,10 @@ fn drawn(name: String, variant: Variant, scenarios: Vec<Scenario>, random: &mut 
         let mut call = Call::new(scenario);
         call.backward.bias = variant.3.contains(&Feature::BiasGradient);
         call.backward.sinks = variant.3.contains(&Feature::SinkGradient);
+        call.backward.unordered = variant.3.contains(&Feature::Unordered);
+        if variant.3.contains(&Feature::OnePass) {
+            call.backward.one_pass = Switch::On;
+        }
         call.backward.strides = (random.within(0..3) > 0).then(|| draw_strides(&call.scenario, variant, random));
         call
     };

@@ -14,6 +14,12 @@ pub(super) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);
 pub(super) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded, Causal]);
 pub(in crate::cases) const PACKED: Variant = Variant(BF16, [64, 64], [On, On], &[PackedQueries, PackedKeys, Causal]);
 pub(super) const DROPOUT: Variant = Variant(BF16, [128, 128], [On, On], &[Dropout]);
+pub(super) const ONE_PASS: [Variant; 4] = [
+    Variant(BF16, [128, 128], [On, On], &[OnePass]),
+    Variant(BF16, [128, 128], [On, On], &[OnePass, Causal]),
+    Variant(F16, [64, 64], [On, On], &[OnePass, WindowBefore, WindowAfter]),
+    Variant(F16, [64, 64], [On, On], &[OnePass, Unordered, Causal]),
+];
 
 pub(super) const TABLE: [Variant; 22] = [
     PLAIN,

@@ -180,7 +180,7 @@ impl<'a, T: Float> Pass<'a, T> {
     }
 
     /// Runs it and checks it, and returns the gradients of [`NAMES`]. Then a graph that was captured before the output's
-    /// gradient was there must give the same bits.
+    /// gradient was there must give the same bits, or for an unordered sum right ones.
     pub fn verify(
         &self,
         rig: &Rig,
@@ -217,6 +217,10 @@ impl<'a, T: Float> Pass<'a, T> {
             rig.stream.replay(&graph)?;
             let (later, later_sinks) = again.download(rig)?;
             for (((name, later), first), expected) in NAMES.iter().zip(&later).zip(&tensors).zip(&self.expected) {
+                if self.layout.descriptor.unordered && *name == NAMES[0] {
+                    rig.expect_values(name, later, expected)?;
+                    continue;
+                }
                 let [later, first] = [later, first].map(|actual| specified(actual, expected));
                 same_bits(&format!("{name} in replay {replay}"), &later, &first)?;
             }

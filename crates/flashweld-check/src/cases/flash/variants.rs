@@ -36,6 +36,9 @@ pub(in crate::cases) enum Feature {
     BiasGradient,
     /// The same for the sinks.
     SinkGradient,
+    /// The backward pass is one kernel, which sums in a fixed order or in any.
+    OnePass,
+    Unordered,
     Naive,
     Tiled,
 }
@@ -120,7 +123,7 @@ impl Variant<'_> {
                 Padded => call.keys = Keys::Padded(128),
                 Paged(page_tokens) => call.keys = Keys::Paged { pages: 1, page_tokens, table_width: 1 },
                 NonPositiveScale => call.scale = Some(-call.score_scale()),
-                OddStrides | BiasGradient | SinkGradient => {}
+                OddStrides | BiasGradient | SinkGradient | OnePass | Unordered => {}
                 Dropout => call.dropout = Some(0.25),
                 LogSumExp => call.log_sum_exp = true,
                 Naive => call.algorithm = Algorithm::Naive,

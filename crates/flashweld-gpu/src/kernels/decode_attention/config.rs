@@ -10,6 +10,8 @@ use crate::{
     kernels::turbo::{page::Part, rotation::Spread},
 };
 
+/// The units of a team.
+pub const TEAM: usize = 32;
 /// The keys of a matrix instruction, and of a block of exact keys.
 pub const TILE_KEYS: usize = 16;
 /// The rows of queries in a matrix instruction.
@@ -30,8 +32,9 @@ pub struct Attend {
     pub splits: usize,
     /// Whether the last cube to finish merges the splits. Otherwise a second launch does.
     pub merges: bool,
-    /// The teams of a cube, which each take keys of their own, and the lanes of each.
+    /// The teams of a cube, which each take keys of their own.
     pub teams: usize,
+    /// The lanes that a row is spread over. If they are fewer than a team, its other planes repeat their work.
     pub lanes: usize,
     /// The stages of each team's pipe in the `mma.sync` loop. The portable loop has none.
     pub stages: usize,
@@ -86,11 +89,11 @@ impl Attend {
     }
 
     pub fn unit_count(&self) -> usize {
-        self.teams * self.lanes
+        self.teams * TEAM
     }
 
     pub fn shared_bytes(&self) -> usize {
-        16 * (self.teams * (self.team_quads() + self.stages) + self.query_quads()) + 256
+        16 * (self.teams * (self.team_quads() + self.stages) + self.query_quads()) + 256 + if self.stages == 0 { 2 * self.portable_bytes() } else { 0 }
     }
 }
 

@@ -124,7 +124,7 @@ pub fn finish_cube(work: &Work, teams: &[F4], split: usize, active: usize, #[com
     let config = comptime![pass.config];
     // Teams may share a plane, whose shuffles they must all take part in.
     for round in 0..comptime![config.rows.div_ceil(config.teams)] {
-        let row = round * config.teams + team(config);
+        let row = round * config.teams + team();
         let start = min(row, comptime![config.rows - 1]) * comptime![config.record()];
         let mut merged =
             Merged::new(teams, start, config.teams.runtime(), config.teams, comptime![config.team_quads()], config);
@@ -161,7 +161,7 @@ pub fn meet(work: &Work, active: usize, #[comptime] config: Attend) {
 #[cube]
 fn finish_splits(work: &Work, active: usize, #[comptime] config: Attend) {
     let scratch = operand::<F4>(Role::Scratch);
-    for row in range_stepped(team(config), config.rows, config.teams) {
+    for row in range_stepped(team(), config.rows, config.teams) {
         if work.has_row(row) {
             let start = record_of(work, 0usize, row, config);
             Merged::new(&scratch, start, active, config.splits, comptime![config.records()], config)

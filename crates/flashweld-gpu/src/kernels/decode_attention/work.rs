@@ -7,7 +7,7 @@ use flashweld_core::{
     operand::Role,
 };
 
-use super::config::{Attend, Pass, TILE_KEYS};
+use super::config::{Attend, Pass, TEAM, TILE_KEYS};
 use crate::kernels::{
     collective::{tanh_of, unit},
     operands::{Setting, operand, real_setting, setting, token_count},
@@ -265,8 +265,8 @@ pub fn block_index(split: usize, team: usize, step: usize, #[comptime] pass: Pas
 }
 
 #[cube]
-pub fn team(#[comptime] config: Attend) -> usize {
-    unit() / config.lanes
+pub fn team() -> usize {
+    unit() / TEAM
 }
 
 /// The keys that one row sees.

@@ -1,8 +1,7 @@
-//! The small launches of the backward pass: each query's [terms](super::terms), the sinks' gradients, and zeros for the
-//! bias's.
+//! The small launches of the backward pass: each query's [terms](super::terms) and the sinks' gradients.
 
 use cubecl::prelude::*;
-use flashweld_core::{attention::Dtype, operand::Role};
+use flashweld_core::operand::Role;
 
 use super::{
     Variant,
@@ -13,7 +12,7 @@ use crate::{
     Target,
     kernels::{
         PLAIN_UNITS, Program, U4,
-        cast::{load_element, store_element},
+        cast::load_element,
         collective::{Reduce, across_cube, across_lanes, cube_index, minus_infinity, plane_results, unit, unpack_pair},
         operands::{operand, read, token_count},
         ptx,
@@ -136,37 +135,5 @@ fn sink_gradients(#[comptime] variant: Variant, #[comptime] target: Target) {
     if unit() == 0 {
         let mut gradients = operand::<f32>(Role::SinkGradient);
         gradients[head] = total;
-    }
-}
-
-/// Zeros the bias's gradient, whose hidden blocks no tile visits. The launch's tokens are its elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct ClearBiasGradient {
-    pub dtype: Dtype,
-    pub target: Target,
-}
-
-impl ClearBiasGradient {
-    pub const UNIT_ELEMENTS: usize = 16;
-}
-
-impl Program for ClearBiasGradient {
-    fn name(&self) -> &'static str {
-        "clear_bias_gradient"
-    }
-
-    fn expand(&self, scope: &Scope) {
-        clear_bias_gradient::expand(scope, *self);
-    }
-}
-
-#[cube]
-fn clear_bias_gradient(#[comptime] config: ClearBiasGradient) {
-    let first = cube_index(config.target) * comptime![ClearBiasGradient::UNIT_ELEMENTS * PLAIN_UNITS] + unit();
-    ptx::take_turn(config.target);
-    for step in 0..comptime![ClearBiasGradient::UNIT_ELEMENTS] {
-        if first + step * PLAIN_UNITS < token_count() {
-            store_element(Role::BiasGradient, first + step * PLAIN_UNITS, 0.0f32, config.dtype);
-        }
     }
 }

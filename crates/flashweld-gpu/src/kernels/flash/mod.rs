@@ -2,7 +2,7 @@
 //!
 //! A tile's rows are consecutive queries times `pack` heads of one group. Sixteen rows are a *subtile* with its own
 //! online softmax, held as matrix instructions hold their results: with `lane = 4 * g + t`, a lane has rows `g` and
-//! `g + 8` at columns `2t` and `2t + 1` of every eight. All three levels of hardware use that layout, so they share
+//! `g + 8` at columns `2t` and `2t + 1` of every eight. All the levels of hardware use that layout, so they share
 //! [`tile`], [`scores`], [`softmax`] and [`output`], and differ only in how they load and multiply.
 //!
 //! Values too wide for a lane's registers are cut into *slices*, and few queries cut their keys into *splits*. Each
@@ -10,7 +10,7 @@
 //!
 //! The backward pass is two or three more [passes](Pass) of the same machinery, each of which owns its outputs, so no sums
 //! meet across cubes. Those for the keys and values are *transposed*: their launch swaps the two sides, so that a tile's
-//! "queries" are keys and its "keys" are queries.
+//! "queries" are keys and its "keys" are queries. On Hopper, long plain calls take [one pass](Pass::All) instead.
 
 pub mod deltas;
 mod dropout;
@@ -21,6 +21,7 @@ pub mod merge;
 mod mma;
 mod naive;
 mod output;
+pub mod pieces;
 mod portable;
 mod scores;
 pub mod sizes;
@@ -31,7 +32,7 @@ mod tile;
 use cubecl::prelude::*;
 use flashweld_core::attention::{Attention, Dtype, Keys, MaskKind, Queries};
 
-use self::sizes::Tensor;
+use self::{portable::{cooperative::Fragments, plain::Tiles}, sizes::Tensor};
 pub use self::{
     hopper::TENSOR_MAPS,
     integer::{Integer, KeyMeans},
@@ -127,6 +128,8 @@ pub enum Pass {
     Keys,
     Values,
     KeysAndValues,
+    /// The same, with each tile adding its share of the queries' gradient to [`pieces`].
+    All,
 }
 
 impl Pass {
@@ -137,6 +140,11 @@ impl Pass {
     /// Whether it multiplies a [partner](Tensor::Partner) by the values, and so has the gradients of the scores.
     pub fn has_partner(self) -> bool {
         !matches!(self, Self::Forward | Self::Values)
+    }
+
+    /// Whether it has the values' gradient beside the keys'.
+    pub fn has_second_output(self) -> bool {
+        matches!(self, Self::KeysAndValues | Self::All)
     }
 
     /// Whether it multiplies the probabilities by the values.
@@ -154,6 +162,8 @@ pub enum Level {
         chunk: usize,
         passes: usize,
     },
+    /// The cooperative matrices of Vulkan and Metal.
+    Cooperative,
     Mma,
     Hopper {
         stages: usize,
@@ -182,6 +192,10 @@ impl Flash {
     /// The rows of a tile.
     pub fn tile_rows(&self) -> usize {
         if self.level == Level::Naive { 1 } else { self.warps * self.subtiles * SUBTILE_ROWS }
+    }
+
+    pub fn is_one_pass(&self) -> bool {
+        self.pass == Pass::All
     }
 
     pub fn slices(&self) -> usize {
@@ -238,7 +252,8 @@ impl Flash {
     pub fn shared_bytes(&self) -> usize {
         match self.level {
             Level::Naive => 0,
-            Level::Portable { chunk, .. } => portable::shared_bytes(self, chunk),
+            Level::Portable { chunk, .. } => portable::plain::shared_bytes(self, chunk),
+ Level::Cooperative => portable::cooperative::shared_bytes(self),
             Level::Mma => mma::shared_bytes(self),
             Level::Hopper { stages, .. } => hopper::shared_bytes(self, stages),
         }
@@ -256,6 +271,7 @@ impl Program for Flash {
         match self.level {
             Level::Naive => "naive_attention",
             Level::Portable { .. } => "portable_attention",
+            Level::Cooperative => "cooperative_attention",
             Level::Mma => "mma_attention",
             Level::Hopper { .. } => hopper::NAME,
         }
@@ -276,7 +292,9 @@ impl Program for Flash {
     fn expand(&self, scope: &Scope) {
         match self.level {
             Level::Naive => naive::attend::expand(scope, *self),
-            Level::Portable { chunk, passes } => portable::attend::expand(scope, *self, chunk, passes),
+            Level::Portable { passes, .. } => portable::attend::expand::<Tiles>(scope, *self, passes),
+            Level::Cooperative if self.variant.dtype == Dtype::F16 => portable::attend::expand::<Fragments<half::f16>>(scope, *self, 1),
+            Level::Cooperative => portable::attend::expand::<Fragments<half::bf16>>(scope, *self, 1),
             Level::Mma => mma::attend::expand(scope, *self),
             Level::Hopper { stages, queries_in_registers } => {
                 hopper::attend::expand(scope, *self, stages, queries_in_registers)

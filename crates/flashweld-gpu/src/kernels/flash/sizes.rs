@@ -67,6 +67,8 @@ pub enum Size {
     KeptFactor,
     /// The query heads that a transposed tile is seen by, one after another.
     Fold,
+    /// How many tiles add to a [piece](super::pieces) in their order. The others follow in any.
+    OrderedTurns,
     /// The heads and the tokens of the columns' [terms](super::terms).
     TermHeads,
     TermTokens,

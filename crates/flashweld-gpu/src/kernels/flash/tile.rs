@@ -165,6 +165,11 @@ impl Tile {
         }
     }
 
+    /// The first key of the `index`-th block from the end. Under a causal mask, all the transposed tiles start together there.
+    pub fn block_from_end(&self, index: usize, #[comptime] config: Flash) -> usize {
+        (self.first_block + self.blocks - 1 - index) * config.block
+    }
+
     /// The query and the head of a row of the tile, and whether there is such a query.
     pub fn locate(&self, row: usize) -> (usize, usize, bool) {
         let within = row / size(Size::Pack);

@@ -131,6 +131,34 @@ pub fn bulk_copy(to: u32, from: u64, bytes: u32, barrier: u32, read_once: bool, 
     );
 }
 
+/// Copies from shared memory, or adds it as f32s, and waits until it has been read.
+#[cube]
+pub fn bulk_store(to: u64, from: u32, #[comptime] bytes: usize, add: bool) {
+    let (to, from) = (now::<u64>(to), now::<u32>(from));
+    gpu_asm!("fence.proxy.async.global;");
+    if add {
+        gpu_asm!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [{}], [{}], {};", in(_) to, in(_) from, const bytes);
+    } else {
+        gpu_asm!("cp.async.bulk.global.shared::cta.bulk_group [{}], [{}], {};", in(_) to, in(_) from, const bytes);
+    }
+    gpu_asm!("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;");
+}
+
+/// Adds one to a counter once this unit's bulk stores have landed, for [`load_acquiring`] to see.
+#[cube]
+pub fn count_stores(counter: u64) {
+    let counter = now::<u64>(counter);
+    gpu_asm!("cp.async.bulk.wait_group 0; fence.proxy.async.global; red.release.gpu.global.add.u32 [{}], 1;", in(_) counter);
+}
+
+#[cube]
+pub fn load_acquiring(address: u64) -> u32 {
+    let address = now::<u64>(address);
+    let value: u32;
+    gpu_asm!("ld.acquire.gpu.global.u32 {}, [{}];", out(_) value, in(_) address);
+    value
+}
+
 /// Starts to bring a range into L2.
 #[cube]
 pub fn bulk_prefetch(from: u64, bytes: u32) {

@@ -83,6 +83,13 @@ pub fn load_matrices(address: u32, #[comptime] transposed: bool) -> U4 {
     words
 }
 
+/// The inverse of [`load_matrices`], from sm_90.
+#[cube]
+pub fn store_matrices(address: u32, words: U4) {
+    let (address, words) = (now::<u32>(address), now::<U4>(words));
+    gpu_asm!("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{}], {};", in(_) address, in(_) words);
+}
+
 /// Rounds two floats to a 16-bit type.
 #[cube]
 pub fn pack_pair(low: f32, high: f32, #[comptime] dtype: Dtype) -> u32 {

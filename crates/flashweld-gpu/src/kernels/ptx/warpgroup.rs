@@ -125,9 +125,9 @@ pub fn multiply(
     );
 }
 
-/// The same with `a` in shared memory too.
+/// The same with `a` in shared memory too, where both are `transposed` or neither is.
 #[cube]
-pub fn multiply_tiles(#[comptime] sums: Registers, a: U2, b: U2, #[comptime] add: bool, #[comptime] product: Product) {
+pub fn multiply_tiles(#[comptime] sums: Registers, a: U2, b: U2, #[comptime] add: bool, #[comptime] transposed: bool, #[comptime] product: Product) {
     let a = now::<U2>(a);
     let b = now::<U2>(b);
     gpu_asm!(
@@ -135,7 +135,7 @@ pub fn multiply_tiles(#[comptime] sums: Registers, a: U2, b: U2, #[comptime] add
         in(_) a,
         in(_) b,
         const product.instruction(sums),
-        const product.flags(add, "0, 0")
+        const product.flags(add, if transposed { "1, 1" } else { "0, 0" })
     );
 }
 

@@ -15,11 +15,8 @@ use crate::kernels::{
     U2,
     collective::{filled, unit, unpack_pair, vector2},
     ptx,
-    weights::{RowGroup, chunk_groups, has_offsets, unsigned_bias},
+    weights::{BYTE_BASE, RowGroup, chunk_groups, has_offsets, unsigned_bias},
 };
-
-/// f16's 1024, whose last place is 1, so that a byte below it reads as `1024 + byte`.
-const BYTE_BASE: u32 = 0x6400;
 
 /// Which of its eight quads a lane gives to a step. This order uses up one word of nibbles after another.
 #[cube]

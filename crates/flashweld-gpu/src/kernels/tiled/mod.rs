@@ -5,6 +5,7 @@
 //! they are the left operand of `wgmma` or `mma.sync`. The sums are f32.
 
 mod config;
+pub mod cooperative;
 mod decode;
 mod multiply;
 mod output;

@@ -1,7 +1,8 @@
 //! The launch before a tiled projection: scales each token by a power of two, rounds it to 16 bits, and writes it as the
 //! tiles read it.
 //!
-//! The result is a run of boxes for each tile of tokens. RMSNorm costs no extra pass: `x * weight` is staged, and the
+//! On CUDA the result is a run of boxes for each tile of tokens. Elsewhere it is plain rows, with each quad's even columns
+//! before its odd ones. RMSNorm costs no extra pass: `x * weight` is staged, and the
 //! row's factor joins the inverse of the scale, which the epilogue multiplies by.
 
 use cubecl::prelude::*;
@@ -16,7 +17,7 @@ use crate::{
     kernels::{
         F2, F4, Program, U4,
         activations::{dot4, inverse_rms, load_quad},
-        collective::{Reduce, across_lanes, cube_index, unit},
+        collective::{Reduce, across_lanes, cube_index, pack_halves, unit},
         operands::{Setting, operand, read, setting},
         ptx::{self, warpgroup::BOX_COLUMNS},
         weights::signed_byte,
@@ -122,29 +123,39 @@ impl Survey {
         let mut quads = Array::<F4>::new(4usize);
         #[unroll]
         for t in 0..4usize {
-            quads[t] =
-                self.take(token, first + stretch_quad(step % STRETCH_STEPS, t.runtime(), config.operand), config);
+            let quad = if comptime![config.target.cuda.is_some()] {
+                first + stretch_quad(step % STRETCH_STEPS, t.runtime(), config.operand)
+            } else {
+                4 * step + t
+            };
+            quads[t] = self.take(token, quad, config);
         }
         quads
     }
 
-    fn across_warp(&mut self) {
-        self.largest = across_lanes::<u32>(self.largest, 1usize, 32usize, Reduce::Max);
-        self.squares = across_lanes::<f32>(self.squares, 1usize, 32usize, Reduce::Sum);
+    fn across_plane(&mut self, #[comptime] plane: usize) {
+        self.largest = across_lanes::<u32>(self.largest, 1usize, plane, Reduce::Max);
+        self.squares = across_lanes::<f32>(self.squares, 1usize, plane, Reduce::Sum);
     }
 
-    fn across_cube(&mut self, #[comptime] warps: usize) {
-        let mut largest = Shared::<[u32]>::new_slice(warps);
-        let mut squares = Shared::<[f32]>::new_slice(warps);
-        self.across_warp();
-        if unit() % 32 == 0 {
-            largest[unit() / 32] = self.largest;
-            squares[unit() / 32] = self.squares;
+    fn across_cube(&mut self, #[comptime] units: usize, #[comptime] plane: usize) {
+        let planes = comptime![units / plane];
+        let mut largest = Shared::<[u32]>::new_slice(planes);
+        let mut squares = Shared::<[f32]>::new_slice(planes);
+        self.across_plane(plane);
+        if unit() % plane == 0 {
+            largest[unit() / plane] = self.largest;
+            squares[unit() / plane] = self.squares;
         }
         sync_cube();
-        self.largest = largest[unit() % 32 % warps];
-        self.squares = select(unit() % 32 < warps, squares[unit() % 32 % warps], 0.0f32);
-        self.across_warp();
+        self.squares = 0.0;
+        #[unroll]
+        for round in 0..comptime![planes.div_ceil(plane)] {
+            let other = comptime![round * plane] + unit() % plane;
+            self.largest = max(self.largest, largest[other % planes]);
+            self.squares += select(other < planes, squares[other % planes], 0.0f32);
+        }
+        self.across_plane(plane);
     }
 }
 
@@ -171,7 +182,7 @@ fn stage(#[comptime] config: Stage) {
             survey.take(token, ((part + other) % rounds * 4 + index) * config.units + unit(), config);
         }
     }
-    survey.across_cube(comptime![config.units / 32]);
+    survey.across_cube(config.units, config.target.plane);
 
     // The floor keeps both the scale and its inverse normal.
     let exponent = max(survey.largest >> 23, comptime![TOP_EXPONENT + 2]);
@@ -195,9 +206,28 @@ fn stage(#[comptime] config: Stage) {
     }
 }
 
-/// A step is two vectors: the first pair of each lane's quad, then the second.
 #[cube]
 fn store_step(quads: &Array<F4>, scale: f32, token: usize, step: usize, #[comptime] config: Stage) {
+    if comptime![config.target.cuda.is_some()] {
+        store_in_boxes(quads, scale, token, step, config);
+    } else {
+        let mut staged = operand::<U4>(Role::Staged);
+        #[unroll]
+        for half in 0..2usize {
+            let mut words = U4::new(0u32);
+            #[unroll]
+            for word in 0..4usize {
+                let (quad, odd) = (quads[comptime![2 * half + word / 2]] * F4::new(scale), comptime![word % 2]);
+                words.insert(word, pack_halves(quad.extract(odd), quad.extract(comptime![odd + 2])));
+            }
+            staged[2 * (token * comptime![config.steps()] + step) + half] = words;
+        }
+    }
+}
+
+/// A step is two vectors: the first pair of each lane's quad, then the second.
+#[cube]
+fn store_in_boxes(quads: &Array<F4>, scale: f32, token: usize, step: usize, #[comptime] config: Stage) {
     let (box_steps, tile_tokens) = (comptime![BOX_COLUMNS / STEP_COLUMNS], setting(TILE_TOKENS) as usize);
     let row = (token / tile_tokens * comptime![config.steps() / box_steps] + step / box_steps) * tile_tokens
         + token % tile_tokens;

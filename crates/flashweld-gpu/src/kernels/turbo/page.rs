@@ -22,7 +22,7 @@ use flashweld_core::{
 
 use crate::kernels::{
     F4, U2, U4,
-    collective::{pick, unpack_halves, unpack_pair, vector2, vector4},
+    collective::{pick, unit, unpack_halves, unpack_pair, vector2, vector4},
     ptx,
 };
 
@@ -79,6 +79,11 @@ impl Part {
         }
     }
 
+    /// The bits from one byte's code to the next.
+    fn byte_stride(&self) -> usize {
+        if self.code.bits() <= 4 { 4 } else { 8 }
+    }
+
     pub fn book(&self) -> &'static Codebook {
         Codebook::of(self.code).expect("the side is coded")
     }
@@ -103,12 +108,18 @@ pub struct Field {
 
 #[cube]
 pub fn field(token: usize, dim: usize, #[comptime] index: usize, #[comptime] part: Part) -> Field {
-    let (bits, keys) = comptime![(part.code.bits(), part.side == Side::Keys)];
+    let keys = comptime![part.side == Side::Keys];
     let operand = token / 16;
     let lane = if keys { token % 8 * 4 + dim % 16 / 4 } else { dim % 16 / 2 * 4 + token % 8 / 2 };
     let half = if keys { dim % 4 / 2 } else { token % 16 / 8 };
     let byte = if keys { token % 16 / 8 + dim % 2 * 2 } else { dim % 2 + token % 2 * 2 };
 
+    field_at(dim / RUN_DIMS, lane, operand, half, byte, index, part)
+}
+
+#[cube]
+fn field_at(run: usize, lane: usize, operand: usize, half: usize, byte: usize, #[comptime] index: usize, #[comptime] part: Part) -> Field {
+    let bits = comptime![part.code.bits()];
     let mut word = operand;
     let mut shift = 16 * half + 4 * byte;
     if comptime![bits == 3] {
@@ -131,7 +142,7 @@ pub fn field(token: usize, dim: usize, #[comptime] index: usize, #[comptime] par
         _ => (4, bits - 4),
     }];
     Field {
-        run: dim / RUN_DIMS,
+        run,
         word: lane * bits + word,
         shift: shift as u32,
         first_bit: comptime![first_bit as u32].runtime(),
@@ -195,6 +206,54 @@ pub fn level(code: u32, #[comptime] part: Part) -> u32 {
             table.insert(word, comptime![part.level_word(word)].runtime());
         }
         (pick(table, code as usize / 4) >> (code % 4 * 8)) & 0xFF
+    }
+}
+
+/// The four codes of a half of one of this lane's operands, for [`Levels::of`].
+#[cube]
+pub fn load_half(pool: &[u32], start: usize, #[comptime] run: usize, operand: usize, #[comptime] half: usize, #[comptime] part: Part) -> u32 {
+    let mut codes = 0u32;
+    #[unroll]
+    for index in 0..comptime![part.fields()] {
+        let at = field_at(run.runtime(), unit() % 32, operand, half.runtime(), 0usize, index, part);
+        let bits = pool[start + comptime![part.run_start(run)] + at.word] >> at.shift;
+        let each = comptime![if part.byte_stride() == 4 { 0x1111u32 } else { 0x0101_0101 }];
+        codes |= if comptime![part.fields() == 1] { bits } else { (bits & (at.mask * each)) << at.first_bit };
+    }
+    codes
+}
+
+/// Turns codes into floats without a byte permute. A table of 16 in shared memory has no bank conflicts.
+#[derive(CubeType)]
+pub struct Levels {
+    table: Shared<[f32]>,
+    #[cube(comptime)]
+    part: Part,
+}
+
+#[cube]
+impl Levels {
+    /// The whole cube calls this, and a `sync_cube` must follow.
+    pub fn new(#[comptime] part: Part) -> Levels {
+        let mut table = Shared::<[f32]>::new_slice(16usize);
+        if comptime![part.code.is_coded() && !part.book().is_uniform()] {
+            if unit() < 16 {
+                table[unit()] = f32::cast_from(level(UNIT_POS_X, part)) - comptime![part.book().zero];
+            }
+        }
+        Levels { table, part }
+    }
+
+    /// The level of one of a half's codes, in the codebook's units.
+    pub fn of(&self, half: u32, #[comptime] byte: usize) -> f32 {
+        let part = comptime![self.part];
+        let code = (half >> comptime![(byte * part.byte_stride()) as u32]) & comptime![(1u32 << part.code.bits()) - 1];
+        if comptime![part.book().is_uniform()] {
+            // The last place of 2²² is a half, which is as fine as the zero is.
+            f32::reinterpret(comptime![4_194_304.0f32.to_bits()] | code << 1) - comptime![4_194_304.0 + part.book().zero]
+        } else {
+            self.table[code as usize]
+        }
     }
 }
 

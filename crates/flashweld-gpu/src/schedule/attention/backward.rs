@@ -1,13 +1,13 @@
 //! The launches of attention's backward pass.
 
 use flashweld_core::{
-    attention::{Attention, AttentionBackward, Keys, Mask, Queries, Window},
+    attention::{Attention, AttentionBackward, Keys, Mask, Queries, Switch, Window},
     operand::Role,
 };
 
 use super::{
-    super::{Launch, Schedule},
-    Problem, Tiling, used_mask_strides,
+    super::{Launch, Schedule, clear},
+    Problem, Tiling, one_pass::OnePass, used_mask_strides,
 };
 use crate::{
     Target,
@@ -15,7 +15,7 @@ use crate::{
         PLAIN_UNITS,
         flash::{
             Pass, Storage, Variant,
-            deltas::{ClearBiasGradient, Deltas, SinkGradients},
+            deltas::{Deltas, SinkGradients},
             sizes::{Size, Tensor},
         },
     },
@@ -55,24 +55,20 @@ pub fn schedule(backward: &AttentionBackward, target: Target) -> Schedule {
         )));
     }
     if backward.bias {
-        let elements = backward.bias_elements();
-        let cubes = elements.div_ceil(ClearBiasGradient::UNIT_ELEMENTS * PLAIN_UNITS);
-        schedule.launches.push(Launch::new(ClearBiasGradient { dtype, target }, cubes, elements));
+        // No tile visits the blocks that a window hides.
+        schedule.launches.push(clear(Role::BiasGradient, dtype, backward.bias_elements(), target));
     }
 
     problem.variant = Variant { sinks: false, log_sum_exp: false, ..problem.variant };
-    let mut transposed = transpose(&problem);
+    let transposed = transpose(&problem);
     problem.variant.bias_gradient = backward.bias;
     problem.tensors[Tensor::Output as usize] = of_queries;
     problem.aliases = vec![(Role::Output, Role::Gradient(0))];
-    let mut descriptions = vec![format!("Queries: {}", problem.add(&mut schedule, Pass::Queries, target))];
 
-    let joint = matrices && forward.qk_dim.next_multiple_of(16) + forward.v_dim.next_multiple_of(16) <= JOINT_DIMS;
-    for &pass in if joint { &[Pass::KeysAndValues][..] } else { &[Pass::Keys, Pass::Values] } {
+    let over_keys = |pass| {
         let (own, role) =
             if pass == Pass::Values { (of_values, Role::Gradient(2)) } else { (of_keys, Role::Gradient(1)) };
-        transposed.tensors = [keys, queries, of_output, own, log_sum_exp, values, of_values];
-        transposed.aliases = vec![
+        let aliases = vec![
             (Tensor::Queries.role(), Role::Keys),
             (Tensor::Keys.role(), Role::Input),
             (Tensor::Values.role(), Role::Gradient(3)),
@@ -81,9 +77,32 @@ pub fn schedule(backward: &AttentionBackward, target: Target) -> Schedule {
             (Role::QueryOffsets, Role::KeyOffsets),
             (Role::KeyOffsets, Role::QueryOffsets),
         ];
-        descriptions.push(format!("{pass:?}: {}", transposed.add(&mut schedule, pass, target)));
-    }
-    schedule.description = descriptions.join(". ");
+        Problem { tensors: [keys, queries, of_output, own, log_sum_exp, values, of_values], aliases, ..transposed.clone() }
+    };
+    let add_passes = |schedule: &mut Schedule| {
+        let joint = matrices && target.has_mma() && forward.qk_dim.next_multiple_of(16) + forward.v_dim.next_multiple_of(16) <= JOINT_DIMS;
+        let mut descriptions = vec![format!("Queries: {}", problem.add(schedule, Pass::Queries, target))];
+        for &pass in if joint { &[Pass::KeysAndValues][..] } else { &[Pass::Keys, Pass::Values] } {
+            descriptions.push(format!("{pass:?}: {}", over_keys(pass).add(schedule, pass, target)));
+        }
+        descriptions.join(". ")
+    };
+
+    // The way that other lengths would take is compiled too.
+    let mut other = Schedule::default();
+    schedule.description = match OnePass::of(backward, &problem, over_keys(Pass::All), target) {
+        None => add_passes(&mut schedule),
+        Some(one_pass) if backward.one_pass == Switch::On => one_pass.add(&mut schedule),
+        Some(one_pass) if one_pass.pays() => {
+            add_passes(&mut other);
+            one_pass.add(&mut schedule)
+        }
+        Some(one_pass) => {
+            one_pass.add(&mut other);
+            add_passes(&mut schedule)
+        }
+    };
+    schedule.spares.extend(other.launches.into_iter().map(|launch| launch.program).chain(other.spares));
     schedule
 }
 

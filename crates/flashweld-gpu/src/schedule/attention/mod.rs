@@ -1,6 +1,7 @@
 //! Chooses the level, the tile and the order of work of an attention call.
 
 pub mod backward;
+mod one_pass;
 pub mod quantized;
 mod tiles;
 
@@ -34,6 +35,8 @@ const MIN_SPLIT_BLOCKS: usize = 4;
 const MAX_SPLITS: usize = 64;
 /// The elements in 16 bytes, at which the matrix levels load and store.
 const VECTOR_ELEMENTS: usize = 8;
+/// The widest head on cooperative matrices.
+const COOPERATIVE_DIMS: usize = 256;
 
 /// How a call's queries fall into tiles.
 struct Tiling {
@@ -83,6 +86,8 @@ struct Problem {
     aliases: Vec<(Role, Role)>,
     redirected: Vec<(Role, Scratch)>,
     obstacle: Option<&'static str>,
+    /// The fewest lanes that are worked on together.
+    least_section: usize,
 }
 
 pub(super) fn schedule(attention: &Attention, target: Target) -> Schedule {
@@ -104,6 +109,7 @@ impl Problem {
             aliases: Vec::new(),
             redirected: Vec::new(),
             obstacle: None,
+            least_section: 1,
         }
     }
 
@@ -119,8 +125,8 @@ impl Problem {
             Level::Naive => 1,
             _ => (seen_keys(attention, config.tile_rows()) / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS),
         };
-        // At the `mma.sync` level, large tiles do not pay for the shorter blocks that they may leave room for.
-        let subtiles_can_pay = subtiled.level != Level::Mma || subtiled.block >= plain.block;
+        // Without `wgmma`, large tiles do not pay for the shorter blocks that they may leave room for.
+        let subtiles_can_pay = !matches!(subtiled.level, Level::Mma | Level::Cooperative) || subtiled.block >= plain.block;
         // They pay if they are mostly full and still occupy most of the device, or if only they hold a group of heads.
         let (large, small) = (items(&subtiled), items(&plain));
         let subtiles_pay =
@@ -179,6 +185,7 @@ impl Problem {
             (Level::Portable { .. }, obstacle) => {
                 format!("portable flash (no matrix instructions: {})", obstacle.unwrap_or_default())
             }
+            (Level::Cooperative, _) => "flash on cooperative matrices".into(),
             (Level::Mma, _) if target.has_wgmma() => {
                 "mma.sync flash (wgmma needs pages of a multiple of 8 tokens)".into()
             }
@@ -219,7 +226,7 @@ impl Problem {
             (Size::TileQueries, tiling.tile_queries),
             (Size::Tiles, tiling.tiles),
             (Size::Lanes, tiling.lanes),
-            (Size::Section, (heads_together * lanes_per_head).min(tiling.lanes)),
+            (Size::Section, (heads_together * lanes_per_head).max(self.least_section).min(tiling.lanes)),
             (Size::Before, reach(attention.window.before)),
             (Size::After, reach(attention.window.after)),
             (Size::BottomRight, (attention.corner == Corner::BottomRight).into()),
@@ -282,16 +289,20 @@ fn used_strides(extent: Extent, strides: Strides) -> [usize; 3] {
     extent.axes(strides).map(|(size, stride)| if size > 1 { stride } else { 0 })
 }
 
-/// Why NVIDIA's matrix instructions cannot take a call, if they cannot.
+/// Why matrix instructions cannot take a call, if they cannot.
 fn matrix_obstacle(attention: &Attention, tensors: &[(Extent, Strides)], target: Target) -> Option<&'static str> {
     // The token stride counts even for one token, so that the level does not depend on the length.
     let mut sizes = tensors
         .iter()
         .flat_map(|&(extent, strides)| used_strides(extent, strides).into_iter().chain([extent.dim, strides.token]));
-    if !target.has_mma() {
-        Some("they need CUDA and sm_80")
+    if !target.has_mma() && target.cooperative.is_none() {
+        Some("this GPU has none")
     } else if attention.dtype == Dtype::F32 {
         Some("they would round f32 inputs")
+    } else if target.cooperative.is_some_and(|matrices| attention.dtype == Dtype::BF16 && !matrices.bf16) {
+        Some("this GPU has none for bf16")
+    } else if target.cooperative.is_some() && attention.qk_dim.max(attention.v_dim) > COOPERATIVE_DIMS {
+        Some("a tile's rows would not fit the registers")
     } else if !sizes.all(|size| size.is_multiple_of(VECTOR_ELEMENTS)) {
         Some("they need head dimensions and strides that are multiples of 8")
     } else {

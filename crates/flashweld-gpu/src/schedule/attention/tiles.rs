@@ -50,6 +50,12 @@ pub(super) fn shape(
     };
     match algorithm {
         Algorithm::Naive => Flash { level: Level::Naive, slice: variant.v_dim, pipelined: false, ..base },
+        Algorithm::Flash if matrices && target.cooperative.is_some() => {
+            let base = Flash { level: Level::Cooperative, slice: slice(PORTABLE_SLICE), pipelined: false, ..base };
+            let longest = if pass.has_partner() { 32 } else { std::env::var("FW_BLOCK").map_or(64, |v| v.parse().unwrap()) };
+            let with_rows = |warps| [longest, 32, 16].map(|block| Flash { warps, block, ..base });
+            first_that_fits([if subtiled { 8 } else { 4 }, 4].into_iter().flat_map(with_rows), usize::MAX)
+        }
         Algorithm::Flash if matrices => {
             let whole_pieces = variant.page_tokens().is_none_or(|tokens| tokens.is_multiple_of(SWIZZLE_ROWS));
             match (target.has_wgmma() && whole_pieces, pass == Pass::Forward) {
@@ -121,7 +127,7 @@ fn hopper(base: Flash, subtiled: bool) -> Flash {
 /// The registers of a lane's gradients, of a block's two products, and of what its options keep beside them.
 fn backward_registers(config: &Flash) -> usize {
     let Variant { soft_cap, dropout, mask, .. } = config.variant;
-    let second = if config.pass == Pass::KeysAndValues { config.width(Tensor::SecondOutput) } else { 0 };
+    let second = if config.pass.has_second_output() { config.width(Tensor::SecondOutput) } else { 0 };
     let quarters = if config.pass.has_partner() { 4 } else { 3 }
         + 2 * usize::from(soft_cap)
         + usize::from(dropout || mask.is_some());

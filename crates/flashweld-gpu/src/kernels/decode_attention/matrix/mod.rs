@@ -107,7 +107,7 @@ pub fn attend(
     let mut loaded = Sequence::<Array<F4>>::new();
     #[unroll]
     for round in 0..comptime![tiles * TILE_ROWS / config.teams] {
-        loaded.push(fetch_query(work, comptime![round * config.teams] + team(config), config));
+        loaded.push(fetch_query(work, comptime![round * config.teams] + team(), config));
     }
     stream.start(work, &extent);
     let active = extent.active_splits(config);
@@ -117,7 +117,7 @@ pub fn attend(
     #[unroll]
     for round in 0..comptime![tiles * TILE_ROWS / config.teams] {
         let query = prepare_query(loaded.index(round), pass);
-        stage_query(&query, queries, comptime![round * config.teams] + team(config), pass);
+        stage_query(&query, queries, comptime![round * config.teams] + team(), pass);
     }
     sync_cube();
 
@@ -137,7 +137,7 @@ pub fn attend(
         state.mix(&mut stream, work, &extent, &block, &scores, &mut carried, pass);
         stream.next_block(work, &extent);
     }
-    state.leave(teams + (16 * team(config) * comptime![config.team_quads()]) as u32, lost, pass);
+    state.leave(teams + (16 * team() * comptime![config.team_quads()]) as u32, lost, pass);
     active
 }
 

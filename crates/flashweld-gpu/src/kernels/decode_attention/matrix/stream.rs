@@ -100,7 +100,7 @@ pub fn prefetch(index: usize, split: usize, #[comptime] pass: Pass) {
     let extent = work.extent();
     #[unroll]
     for step in 0..comptime![if pass.coded { 1usize } else { 2 }] {
-        let block = extent.block(block_index(split, team(pass.config), step.runtime(), pass), pass);
+        let block = extent.block(block_index(split, team(), step.runtime(), pass), pass);
         let page = work.page(&block, pass);
         if block.keys > 0 && unit() % 32 == 0 {
             #[unroll]

@@ -3,7 +3,7 @@
 
 use cubecl::prelude::*;
 
-use super::super::{Flash, sizes::Tensor, tile::Tile};
+use super::{super::{Flash, sizes::Tensor, tile::Tile}, exchange::{CONTROL_BYTES, Exchange}};
 use crate::kernels::{
     U4,
     collective::unit,
@@ -65,13 +65,15 @@ impl Layout {
 }
 
 pub fn shared_bytes(config: &Flash, stages: usize) -> usize {
-    Layout::of(Tensor::Values, config, stages).end() + config.all_term_bytes(stages) + SWIZZLE_BYTES
+    Layout::of(Tensor::Values, config, stages).end() + config.exchange_bytes() + config.all_term_bytes(stages) + SWIZZLE_BYTES
 }
 
 #[derive(CubeType)]
 pub struct Memory {
     stages: u32,
     barriers: u32,
+    exchange: u32,
+    control: u32,
     pub terms: u32,
     tile: Shared<[u32]>,
 }
@@ -80,15 +82,18 @@ pub struct Memory {
 impl Memory {
     /// The whole cube calls this.
     pub fn new(#[comptime] config: Flash, #[comptime] stages: usize) -> Memory {
-        let (bytes, pairs) = comptime![(Layout::of(Tensor::Values, &config, stages).end(), 1 + 2 * stages)];
+        let (pipes, pairs) = comptime![(Layout::of(Tensor::Values, &config, stages).end(), 1 + 2 * stages)];
+        let bytes = comptime![pipes + config.exchange_bytes()];
         let start = ptx::shared_address::<U4>(&Shared::<[U4]>::new_aligned_slice(
             comptime![(bytes + config.all_term_bytes(stages)) / 16],
             SWIZZLE_BYTES,
         ));
-        let barriers = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * pairs]));
+        let barriers = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * pairs + CONTROL_BYTES / 8]));
         let memory = Memory {
             stages: start,
             barriers,
+            exchange: start + comptime![pipes as u32],
+ control: barriers + comptime![(pairs * BARRIER_PAIR_BYTES) as u32],
             terms: start + comptime![bytes as u32],
             tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize),
         };
@@ -96,6 +101,10 @@ impl Memory {
             memory.pipe(Tensor::Queries, config, stages).open();
             memory.pipe(Tensor::Keys, config, stages).open();
             memory.pipe(Tensor::Values, config, stages).open();
+            #[unroll]
+            for group in 0..comptime![if config.is_one_pass() { config.consumers() as u32 } else { 0 }] {
+                memory.exchange(group.runtime(), config).open();
+            }
         }
         sync_cube();
         memory
@@ -114,6 +123,10 @@ impl Memory {
         }];
         let barriers = self.barriers + comptime![(layout.first_pair * BARRIER_PAIR_BYTES) as u32];
         Pipe::new(self.stages + comptime![layout.offset as u32], barriers, shape)
+    }
+
+    pub fn exchange(&self, group: u32, #[comptime] config: Flash) -> Exchange {
+        Exchange::new(self.exchange, self.control, group, config)
     }
 
     /// Leaves a tile for the consumers. One unit calls this, while Q's stage is empty.

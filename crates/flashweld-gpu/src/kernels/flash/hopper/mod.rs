@@ -4,6 +4,7 @@
 //! multiplies with `wgmma`.
 
 mod backward;
+mod exchange;
 mod forward;
 mod memory;
 mod producer;
@@ -40,7 +41,7 @@ impl Flash {
     }
 
     fn takes_turns(&self) -> bool {
-        self.pipelined && self.consumers() > 1
+        self.pipelined && self.consumers() > 1 && !self.is_one_pass()
     }
 
     fn score_registers(&self) -> Registers {
@@ -77,6 +78,11 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
         }
         if unit() < comptime![consumers * WARPGROUP + 32] {
             producer::produce(&memory, config, stages);
+        } else if comptime![config.is_one_pass()] {
+            let writer = unit() % WARPGROUP / 32 - 1;
+            if unit() % 32 == 0 && writer < consumers {
+                memory.exchange(writer as u32, config).write();
+            }
         }
     } else {
         if comptime![consumers > 1] {
@@ -88,6 +94,10 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
             warpgroup::declare(comptime![config.partner_registers()]);
             warpgroup::declare(comptime![config.second_registers()]);
         }
+        if comptime![config.is_one_pass()] {
+            warpgroup::declare(exchange::PIECE_SUMS);
+        }
+        let mut exchange = memory.exchange(group, config);
         let mut consumer = Consumer {
             group,
             terms: memory.terms,
@@ -107,8 +117,11 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
             if comptime![config.pass == Pass::Forward] {
                 consumer.run_forward(&tile, config, queries_in_registers);
             } else {
-                consumer.run_backward(&tile, config);
+                consumer.run_backward(&tile, &mut exchange, config);
             }
+        }
+        if comptime![config.is_one_pass()] {
+            exchange.end_writer();
         }
     }
 }
@@ -161,7 +174,7 @@ impl Consumer {
         for step in 0..comptime![config.width(tensor) / 16] {
             let a = warpgroup::advance(left, comptime![step_bytes(step, config.tile_rows())]);
             let b = warpgroup::advance(right, comptime![step_bytes(step, config.block)]);
-            warpgroup::multiply_tiles(sums, a, b, comptime![step > 0], comptime![config.products()]);
+            warpgroup::multiply_tiles(sums, a, b, comptime![step > 0], false, comptime![config.products()]);
         }
         warpgroup::commit();
     }

@@ -38,10 +38,23 @@ pub fn produce(memory: &Memory, #[comptime] config: Flash, #[comptime] stages: u
     let mut queries = memory.pipe(Tensor::Queries, config, stages);
     let mut keys = memory.pipe(Tensor::Keys, config, stages);
     let mut values = memory.pipe(Tensor::Values, config, stages);
-    let mut item = cube_index(config.target);
+    // In one pass a tile waits for earlier ones, which must not belong to a cube that has not been placed.
+    let assigned = if comptime![config.is_one_pass()] { 0u32.runtime() } else { setting(Setting::Cubes) };
+    let mut item = if comptime![config.is_one_pass()] { take_item(assigned) } else { cube_index(config.target) };
     while item < size(Size::Items) {
         let tile = Tile::new(item, config);
-        if tile.blocks > 0 {
+        if comptime![config.is_one_pass()] {
+            for index in 0..tile.blocks {
+                for head in 0..folded_heads(config) {
+                    let (seen, key) = (tile.for_head(head, config), tile.block_from_end(index, config));
+                    load_block(&mut keys, memory, &seen, key, Tensor::Keys, config, stages);
+                    load_block(&mut values, memory, &seen, key, Tensor::Values, config, stages);
+                    if index + head == 0 {
+                        load_queries(&mut queries, memory, &tile, config, stages);
+                    }
+                }
+            }
+        } else if tile.blocks > 0 {
             let (first, end) = (tile.first_block * config.block, (tile.first_block + tile.blocks) * config.block);
             // The pipelined forward pass needs the next keys before these values.
             let ahead = comptime![usize::from(config.pipelined && config.pass == Pass::Forward) * config.block];
@@ -59,18 +72,24 @@ pub fn produce(memory: &Memory, #[comptime] config: Flash, #[comptime] stages: u
                 }
             }
         }
-        // Every item is followed by one count, so the last one leaves the counter at zero.
-        let mut taken = 0u32;
-        if unit() % 32 == 0 {
-            taken = ptx::count(&operand::<u32>(Role::Counters), 0usize, size(Size::Items) as u32 - 1);
-        }
-        item = (setting(Setting::Cubes) + plane_broadcast(taken, 0u32)) as usize;
+        item = take_item(assigned);
     }
     queries.await_empty();
     if unit() % 32 == 0 {
         memory.send_end();
         ptx::barrier_arrive(queries.full());
     }
+}
+
+/// The next item after the `assigned` ones. Each cube takes one that does not exist, and the last leaves the counter at zero.
+#[cube]
+fn take_item(assigned: u32) -> usize {
+    let counts = size(Size::Items) as u32 + setting(Setting::Cubes) - assigned;
+    let mut taken = 0u32;
+    if unit() % 32 == 0 {
+        taken = ptx::count(&operand::<u32>(Role::Counters), 0usize, counts - 1);
+    }
+    (assigned + plane_broadcast(taken, 0u32)) as usize
 }
 
 #[cube]

@@ -1,240 +1,105 @@
-//! The main loop for any GPU, any dtype and any alignment: f32 tiles in shared memory, and plain arithmetic.
+//! The main loops for any GPU, over either of two ways to multiply.
 //!
-//! Q and K pass through shared memory `chunk` dimensions at a time, and Q stays there if one chunk is all of it. With
-//! two passes this is the tiled algorithm: the first finds each row's level, so that the second never rescales.
+//! With two passes the forward one is the tiled algorithm: the first finds each row's level, so that the second never rescales.
 
-mod backward;
+pub mod cooperative;
+pub mod plain;
 
 use cubecl::prelude::*;
 
 use super::{
     Flash, Pass,
     dropout::drop_some,
+    gradient::{Rows, store_gradient},
     integer::{fetch_scales, restore, row_terms},
     output::store_tile,
-    place,
     scores::{adjust, fetch_mask, lane_rows},
     sizes::Tensor,
     softmax::Softmax,
     terms::Columns,
-    tile::{Tile, lane_column, lane_row},
+    tile::{Tile, folded_heads},
 };
-use crate::kernels::{
-    F2, F4,
-    activations::dot4,
-    cast::load_element,
-    collective::{cube_index, filled, unit, vector2},
-    operands::read,
-    ptx,
-    weights::signed_byte,
-};
+use crate::kernels::{collective::cube_index, ptx};
 
-/// The vectors from one row of a chunk to the next. An odd number spreads the rows over the banks.
-fn chunk_stride(chunk: usize) -> usize {
-    (chunk / 4) | 1
-}
-
-/// The pairs from one row of values to the next.
-fn value_stride(config: &Flash) -> usize {
-    config.slice / 2 + 2
-}
-
-pub fn shared_bytes(config: &Flash, chunk: usize) -> usize {
-    (config.tile_rows() + config.block) * chunk_stride(chunk) * 16 + config.block * value_stride(config) * 8
-}
-
-/// The element `dim` of a row that starts at `start`, or 0 if there is no such row or dimension.
+/// A cube's way to load and multiply, with the sums of its outputs. The whole cube makes each call.
 #[cube]
-fn element(#[comptime] tensor: Tensor, start: usize, dim: usize, live: bool, #[comptime] config: Flash) -> f32 {
-    let mut value = 0.0f32;
-    if live && dim < comptime![config.dims(tensor)] {
-        let (role, at) = (comptime![tensor.role()], start + dim);
-        if comptime![config.variant.integer.is_some() && tensor != Tensor::Values] {
-            value = f32::cast_from(signed_byte(read::<u32>(role, at / 4) >> (at % 4 * 8) as u32, 0usize));
-        } else {
-            value = load_element(role, at, config.variant.dtype);
-        }
-    }
-    value
-}
+pub trait Products: CubeType + Sized {
+    fn open(tile: &Tile, #[comptime] config: Flash) -> Self;
 
-/// Stages a chunk of the tile's queries, or of the block of keys at `first_key`.
-#[cube]
-fn stage_chunk(
-    staged: &mut [F4],
-    tile: &Tile,
-    first_key: usize,
-    first_dim: usize,
-    #[comptime] tensor: Tensor,
-    #[comptime] chunk: usize,
-    #[comptime] config: Flash,
-) {
-    let rows = comptime![if tensor.is_resident() { config.tile_rows() } else { config.block }];
-    for index in range_stepped(unit(), comptime![rows * chunk / 4], comptime![32 * config.warps]) {
-        let (row, quad) = (index / comptime![chunk / 4], index % comptime![chunk / 4]);
-        let (start, live) = tile.source_row(tensor, first_key, row, config);
-        let mut four = F4::new(0.0f32);
-        #[unroll]
-        for offset in 0..4usize {
-            four.insert(offset, element(tensor, start, first_dim + 4 * quad + offset, live, config));
-        }
-        staged[row * comptime![chunk_stride(chunk)] + quad] = four;
-    }
+    /// A resident tensor of `tile` times a block of `seen`.
+    fn dots(this: &mut Self, tile: &Tile, seen: &Tile, first_key: usize, #[comptime] tensor: Tensor) -> Array<f32>;
+
+    /// Brings the outputs to the levels of the last step, before the next [`Products::mix`].
+    fn rescale(this: &mut Self, softmax: &Softmax);
+
+    /// `outputs += weights × block`, for the tile's slice of a streamed tensor. [`Products::dots`] comes between two of these.
+    fn mix(this: &mut Self, weights: &Array<f32>, tile: &Tile, first_key: usize, #[comptime] tensor: Tensor);
+
+    fn outputs(this: &mut Self) -> Array<f32>;
 }
 
 #[cube]
-fn stage_values(
-    staged: &mut [F2],
-    tile: &Tile,
-    first_key: usize,
-    #[comptime] tensor: Tensor,
-    #[comptime] config: Flash,
-) {
-    let pairs = comptime![config.slice / 2];
-    for index in range_stepped(unit(), comptime![config.block * pairs], comptime![32 * config.warps]) {
-        let (key, dim) = (first_key + index / pairs, tile.first_dim + index % pairs * 2);
-        let start = tile.key_row(tensor, key, config);
-        staged[index / pairs * comptime![value_stride(&config)] + index % pairs] = vector2::<f32>(
-            element(tensor, start, dim, key < tile.keys, config),
-            element(tensor, start, dim + 1, key < tile.keys, config),
-        );
-    }
-}
-
-/// `outputs += probabilities × values`. A lane gets the other columns of its rows from its three neighbours in turn.
-#[cube]
-fn mix_values(outputs: &mut Array<f32>, probabilities: &Array<f32>, values: &[F2], #[comptime] config: Flash) {
-    for turn in 0..4u32 {
-        let first = ((UNIT_POS_X % 4) ^ turn) as usize * 2;
-        #[unroll]
-        for own in 0..comptime![config.block / 4] {
-            let at = comptime![own / 2 * 4 + own % 2];
-            let upper = plane_shuffle_xor(probabilities[at], turn);
-            let lower = plane_shuffle_xor(probabilities[comptime![at + 2]], turn);
-            let start = (first + comptime![place(at, config.block).1]) * comptime![value_stride(&config)] + unit() % 4;
-            #[unroll]
-            for group in 0..comptime![config.slice / 8] {
-                let pair = values[start + comptime![4 * group]];
-                #[unroll]
-                for index in comptime![4 * group]..comptime![4 * group + 4] {
-                    let weight = if comptime![index % 4 < 2] { upper } else { lower };
-                    outputs[index] = fma(weight, pair.extract(comptime![index % 2]), outputs[index]);
-                }
-            }
-        }
-    }
-}
-
-/// The cube's shared memory.
-#[derive(CubeType)]
-struct Tiles {
-    resident: Shared<[F4]>,
-    streamed: Shared<[F4]>,
-    values: Shared<[F2]>,
-    #[cube(comptime)]
-    chunk: usize,
-    #[cube(comptime)]
-    config: Flash,
-}
-
-#[cube]
-impl Tiles {
-    /// A resident tensor of `tile`, which may be `staged` already, times a block of `seen`.
-    fn dots(
-        &mut self,
-        tile: &Tile,
-        seen: &Tile,
-        first_key: usize,
-        #[comptime] tensor: Tensor,
-        #[comptime] staged: bool,
-    ) -> Array<f32> {
-        let (config, chunk) = comptime![(self.config, self.chunk)];
-        let stride = comptime![chunk_stride(chunk)];
-        let mut sums = filled::<f32>(0.0f32, comptime![config.lane_scores()]);
-        for first_dim in range_stepped(0usize, comptime![config.dims(tensor)], chunk) {
-            sync_cube();
-            if comptime![!staged] {
-                stage_chunk(&mut self.resident, tile, first_key, first_dim, tensor, chunk, config);
-            }
-            stage_chunk(&mut self.streamed, seen, first_key, first_dim, comptime![tensor.streamed()], chunk, config);
-            sync_cube();
-            for quad in 0..comptime![chunk / 4] {
-                #[unroll]
-                for index in 0..comptime![config.lane_scores()] {
-                    let (row, column) = comptime![place(index, config.block)];
-                    let right = self.streamed[(lane_column() + column) * stride + quad];
-                    sums[index] = dot4(self.resident[lane_row(row, config) * stride + quad], right, sums[index]);
-                }
-            }
-        }
-        sums
-    }
-
-    /// `sums += weights × block`, for the tile's slice of a streamed tensor. [`Tiles::dots`] comes between two of these.
-    fn mix(
-        &mut self,
-        sums: &mut Array<f32>,
-        weights: &Array<f32>,
-        tile: &Tile,
-        first_key: usize,
-        #[comptime] tensor: Tensor,
-    ) {
-        stage_values(&mut self.values, tile, first_key, tensor, comptime![self.config]);
-        sync_cube();
-        mix_values(sums, weights, &self.values, comptime![self.config]);
-    }
-}
-
-#[cube]
-pub fn attend(#[comptime] config: Flash, #[comptime] chunk: usize, #[comptime] passes: usize) {
+pub fn attend<P: Products>(#[comptime] config: Flash, #[comptime] passes: usize) {
     let item = cube_index(config.target);
     ptx::take_turn(config.target);
     let tile = Tile::new(item, config);
     if tile.blocks == 0 {
         terminate!();
     }
-    let mut tiles = Tiles {
-        resident: Shared::<[F4]>::new_slice(comptime![config.tile_rows() * chunk_stride(chunk)]),
-        streamed: Shared::<[F4]>::new_slice(comptime![config.block * chunk_stride(chunk)]),
-        values: Shared::<[F2]>::new_slice(comptime![config.block * value_stride(&config)]),
-        chunk,
-        config,
-    };
+    let mut products = P::open(&tile, config);
     if comptime![config.pass == Pass::Forward] {
-        forward(&mut tiles, &tile, passes, config);
+        forward::<P>(&mut products, &tile, passes, config);
     } else {
-        backward::run(&mut tiles, &tile, config);
+        backward::<P>(&mut products, &tile, config);
     }
 }
 
 #[cube]
-fn forward(tiles: &mut Tiles, tile: &Tile, #[comptime] passes: usize, #[comptime] config: Flash) {
-    let (chunk, stays) = comptime![(tiles.chunk, tiles.chunk >= config.variant.qk_dim)];
-    if stays {
-        stage_chunk(&mut tiles.resident, tile, 0usize, 0usize, Tensor::Queries, chunk, config);
-    }
+fn forward<P: Products>(products: &mut P, tile: &Tile, #[comptime] passes: usize, #[comptime] config: Flash) {
     let rows = lane_rows(tile, config);
     let terms = row_terms(tile, &rows, config);
     let mut softmax = Softmax::new(config);
-    let mut outputs = filled::<f32>(0.0f32, comptime![config.lane_outputs()]);
     for pass in 0..passes {
         softmax.sums[0] = 0.0;
         softmax.sums[1] = 0.0;
         for block in tile.first_block..tile.first_block + tile.blocks {
             let first_key = block * config.block;
-            let mut scores = tiles.dots(tile, tile, first_key, Tensor::Queries, stays);
+            let mut scores = P::dots(products, tile, tile, first_key, Tensor::Queries);
             let columns = Columns::in_memory(tile, first_key);
             let factors = restore(&mut scores, &rows, &terms, &fetch_scales(&columns, config), &columns, config);
             adjust(&mut scores, &rows, &fetch_mask(&rows, first_key, config), first_key, config);
             softmax.step(&mut scores, &factors, config);
-            if pass == comptime![passes - 1] {
+            if comptime![passes == 1] || pass == comptime![passes - 1] {
                 if comptime![passes == 1] {
-                    softmax.rescale(&mut outputs, config);
+                    P::rescale(products, &softmax);
                 }
                 drop_some(&mut scores, &rows, first_key, config);
-                tiles.mix(&mut outputs, &scores, tile, first_key, Tensor::Values);
+                P::mix(products, &scores, tile, first_key, Tensor::Values);
             }
         }
     }
-    store_tile(tile, &rows, &softmax, &outputs, config);
+    store_tile(tile, &rows, &softmax, &P::outputs(products), config);
+}
+
+#[cube]
+fn backward<P: Products>(products: &mut P, tile: &Tile, #[comptime] config: Flash) {
+    for head in 0..folded_heads(config) {
+        let seen = tile.for_head(head, config);
+        let rows = Rows::new(&seen, lane_rows(&seen, config), config);
+        for block in tile.first_block..tile.first_block + tile.blocks {
+            let key = block * config.block;
+            let columns = Columns::in_memory(&seen, key);
+            let scores = P::dots(products, tile, &seen, key, Tensor::Queries);
+            let mut probabilities = rows.probabilities(scores, &fetch_mask(&rows.rows, key, config), &columns);
+            if comptime![config.pass.has_partner()] {
+                let mut gradients = P::dots(products, tile, &seen, key, Tensor::Partner);
+                rows.differentiate(&mut gradients, &probabilities, &columns);
+                P::mix(products, &gradients, &seen, key, Tensor::Keys);
+            } else {
+                drop_some(&mut probabilities.values, &rows.rows, key, config);
+                P::mix(products, &probabilities.values, &seen, key, Tensor::Values);
+            }
+        }
+    }
+    store_gradient(tile, &lane_rows(tile, config), &P::outputs(products), Tensor::Output, config);
 }
