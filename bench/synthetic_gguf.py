@@ -1,12 +1,14 @@
-"""Writes a GGUF file with a real model's shapes, random weights and no tokenizer. It serves only for timing."""
+"""Writes a GGUF file with a real model's shapes, random weights and a made-up tokenizer. It serves only for timing."""
 
 import argparse
+import itertools
+import string
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from gguf import GGML_QUANT_SIZES, GGUFWriter
+from gguf import GGML_QUANT_SIZES, GGUFWriter, TokenType
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
@@ -92,9 +94,26 @@ def random_data(tensor: Tensor, random: np.random.Generator) -> NDArray[Any]:
     return blocks
 
 
+def add_tokenizer(writer: GGUFWriter, size: int) -> None:
+    """Byte-level BPE whose tokens are the bytes, runs of letters, and a control token. It takes a real one's time."""
+    stand_ins = itertools.count(256)
+    is_printable = [33 <= byte < 127 or byte > 160 and byte != 173 for byte in range(256)]
+    tokens = [chr(byte if is_printable[byte] else next(stand_ins)) for byte in range(256)]
+    letters = tokens[ord(" ")] + string.ascii_lowercase
+    runs = ("".join(run) for length in (2, 3, 4) for run in itertools.product(letters, repeat=length))
+    merged = list(itertools.islice(runs, size - len(tokens) - 1))
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("llama-bpe")
+    writer.add_token_list([*tokens, *merged, "<|end_of_text|>"])
+    writer.add_token_types([TokenType.NORMAL] * (size - 1) + [TokenType.CONTROL])
+    writer.add_token_merges([f"{run[:cut]} {run[cut:]}" for run in merged for cut in range(1, len(run))])
+    writer.add_bos_token_id(size - 1)
+    writer.add_eos_token_id(size - 1)
+
+
 def write(path: Path, model: Model, mix: Mix) -> None:
     writer = GGUFWriter(path, model.architecture)
-    writer.add_tokenizer_model("no_vocab")
+    add_tokenizer(writer, model.vocabulary)
     writer.add_vocab_size(model.vocabulary)
     writer.add_context_length(1 << 17)
     writer.add_block_count(model.layers)
