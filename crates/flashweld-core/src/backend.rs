@@ -57,6 +57,16 @@ pub trait Backend: Send + Sync {
     /// What it is.
     fn info(&self) -> &DeviceInfo;
 
+    /// The bytes that can still be allocated and used, if the device can tell.
+    fn free_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    /// The kernels that it has begun to compile, because no cache on disk had them.
+    fn compilations(&self) -> usize {
+        0
+    }
+
     /// Allocates zeros, ready for use on any queue. `bytes` may be 0.
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>>;
 

@@ -66,6 +66,10 @@ impl Backend for Cpu {
         &self.info
     }
 
+    fn free_bytes(&self) -> Option<usize> {
+        memory::free_bytes()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {
         memory::zeros(bytes).ok_or_else(|| self.out_of_memory(bytes))
     }

@@ -10,7 +10,6 @@ mod simd;
 use std::{fmt, num::NonZeroUsize, sync::Arc, thread};
 
 use flashweld_core::{Error, Result, backend::Backend, require};
-pub use memory::free_bytes;
 
 #[cfg(target_endian = "big")]
 compile_error!("the CPU kernels read packed weights as little-endian words");

@@ -56,7 +56,7 @@ pub(crate) fn zeros(bytes: usize) -> Option<Arc<dyn Memory>> {
 }
 
 /// The memory that this process can still use, within any limit of its container.
-pub fn free_bytes() -> Option<usize> {
+pub(crate) fn free_bytes() -> Option<usize> {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     // Elsewhere swap grows on demand, so what is free now says little.

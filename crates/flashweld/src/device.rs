@@ -128,7 +128,13 @@ impl Device {
 
     /// The bytes that can still be allocated and used, if the device can tell. The CPU counts free swap too.
     pub fn free_bytes(&self) -> Option<usize> {
-        (self.info().kind == DeviceKind::Cpu).then(flashweld_cpu::free_bytes).flatten()
+        self.backend.free_bytes()
+    }
+
+    /// The kernels that it has begun to compile, because no cache on disk had them. Another thread can watch this, to
+    /// say why a first run is slow.
+    pub fn compilations(&self) -> usize {
+        self.backend.compilations()
     }
 
     /// The kernels that are worth timing for a [`crate::Matmul`], [`crate::Qkv`] or [`crate::GateUp`], whichever kernel
