@@ -24,7 +24,10 @@ pub const STRATEGIES: [&str; 15] = [
 #[derive(Clone)]
 pub enum Mode {
     Forward,
-    Backward { one_pass: Switch, unordered: bool },
+    Backward {
+        one_pass: Switch,
+        unordered: bool,
+    },
     /// The strategies of the queries, keys and values, with the text that named them.
     Quantized(String, [Option<Strategy>; 3]),
 }

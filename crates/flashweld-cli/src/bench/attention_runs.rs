@@ -77,7 +77,12 @@ impl Planned {
                 let [shape, call] = [shape, call].map(|descriptor| Attention { log_sum_exp: true, ..descriptor });
                 let (forward, backward) = rayon::join(
                     || Plan::attention(device, shape),
-                    || Plan::attention_backward(device, AttentionBackward { one_pass, unordered, ..AttentionBackward::new(call) }),
+                    || {
+                        Plan::attention_backward(
+                            device,
+                            AttentionBackward { one_pass, unordered, ..AttentionBackward::new(call) },
+                        )
+                    },
                 );
                 Self::Backward(forward?, Box::new(backward?))
             }

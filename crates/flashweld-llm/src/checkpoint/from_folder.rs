@@ -51,7 +51,10 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let text = read_text(path)?;
     serde_json::from_str(&text).map_err(|error| match impostor(text.as_bytes()) {
         Some(found) => Error::malformed(path, found),
-        None => Error::damaged(path, error),
+        None => Error::malformed(
+            path,
+            format!("is not the JSON that it should be ({error}): correct it, or download it again"),
+        ),
     })
 }
 

@@ -103,7 +103,12 @@ struct Section<'a> {
 }
 
 fn read_config(gguf: &Gguf, tensors: &[FileTensor]) -> Result<Config> {
+    let companion =
+        |what: &str| Error::unsupported_but(gguf.path(), what, "give the file of the language model itself");
+    let kind = gguf.get("general.type")?.unwrap_or("model");
+    ensure!(!matches!(kind, "adapter" | "imatrix"), companion(&format!("an {kind}")));
     let section = Section { gguf, name: gguf.require("general.architecture")? };
+    ensure!(section.name != "clip", companion("a vision encoder"));
     let architecture = section.architecture()?;
     let find = |part: Part| tensors.iter().find(|tensor| tensor.name == part.name(Naming::Gguf));
 
@@ -146,10 +151,6 @@ impl<'a> Section<'a> {
     /// Refuses any model that would not run as it should.
     fn architecture(&self) -> Result<Architecture> {
         let (path, name) = (self.gguf.path(), self.name);
-        let whole_model = |feature| Error::unsupported_but(path, feature, "give the file of the language model itself");
-        ensure!(name != "clip", whole_model("a vision encoder"));
-        ensure!(self.gguf.get("general.type")? != Some("adapter"), whole_model("an adapter"));
-
         let has_experts = self.get::<usize>("expert_count")?.unwrap_or(0) > 0;
         let known = Architecture::ALL.into_iter().find(|known| known.name == name && !has_experts);
         let architecture = known.ok_or_else(|| Architecture::refusal(path, name, has_experts))?;

@@ -75,7 +75,9 @@ pub(crate) fn read_config(folder: &Path) -> Result<Config> {
         return Err(Error::unsupported_but(path, format!("a checkpoint with `{key}`"), remedy));
     }
     for (key, value) in given {
-        values[key] = value;
+        // Some tools write every number with a point.
+        let count = value.as_f64().filter(|&number| f64::from(number as u32) == number);
+        values[key] = count.map_or(value, |count| (count as u32).into());
     }
     Settings { path, values: &values }.config(architecture, &model_type)?.checked(path)
 }
@@ -150,7 +152,11 @@ impl<'a> Settings<'a> {
         let original_context = self.get("original_max_position_embeddings")?.unwrap_or(context as f64);
         let refuse = |feature: String| Error::unsupported(self.path, feature);
         ensure!(self.child("mrope_section").values.is_null(), refuse("`mrope_section`".into()));
-        Ok(Some(match self.get("rope_type")?.or(self.get("type")?).unwrap_or("default") {
+        let kind = match self.get("rope_type")?.or(self.get("type")?) {
+            None if self.get::<f64>("factor")?.is_some() => self.require("rope_type")?,
+            kind => kind.unwrap_or("default"),
+        };
+        Ok(Some(match kind {
             "default" => return Ok(None),
             "linear" => RopeScaling::Linear(self.require("factor")?),
             "llama3" => RopeScaling::Llama3 {
@@ -177,13 +183,19 @@ impl<'a> Settings<'a> {
 
     /// The value of a key, unless it is missing or null.
     fn get<T: Deserialize<'a>>(self, key: &str) -> Result<Option<T>> {
-        let wrong = |reason: String| Error::malformed(self.path, format!("{reason}; correct it, or download it again"));
-        ensure!(self.values.is_object() || self.values.is_null(), wrong(format!("has {} for an object", self.values)));
-        Option::deserialize(&self.values[key]).map_err(|error| wrong(format!("`{key}`: {error}")))
+        ensure!(
+            self.values.is_object() || self.values.is_null(),
+            self.wrong(format!("has {} for an object", self.values))
+        );
+        Option::deserialize(&self.values[key]).map_err(|error| self.wrong(format!("`{key}`: {error}")))
     }
 
     fn require<T: Deserialize<'a>>(self, key: &str) -> Result<T> {
-        self.get(key)?.ok_or_else(|| Error::damaged(self.path, format!("has no `{key}`")))
+        self.get(key)?.ok_or_else(|| self.wrong(format!("has no `{key}`")))
+    }
+
+    fn wrong(self, reason: String) -> Error {
+        Error::malformed(self.path, format!("{reason}; correct it, or download it again"))
     }
 
     fn child(self, key: &str) -> Self {

@@ -62,10 +62,10 @@ fn sharded_safetensors_give_the_same_logits_and_a_missing_shard_is_named() {
 }
 
 #[test]
-fn a_config_saved_on_windows_reads_the_same() {
+fn a_config_saved_on_windows_or_with_points_reads_the_same() {
     let (folder, tiny) = (tempdir().unwrap(), Tiny::floats(LLAMA));
     let expected = Checkpoint::open(&tiny.save_folder(folder.path(), 1, json!({}))).unwrap();
-    let text = format!("\u{FEFF}{:#}", tiny.config_json()).replace('\n', "\r\n");
+    let text = format!("\u{FEFF}{:#}", tiny.config_json()).replace('\n', "\r\n").replace("1024", "1024.0");
     fs::write(folder.path().join("config.json"), text).unwrap();
     assert_eq!(Checkpoint::open(folder.path()).unwrap().config(), expected.config());
 }

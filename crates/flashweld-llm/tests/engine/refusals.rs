@@ -119,6 +119,7 @@ fn config_json_that_cannot_be_honoured_is_named() {
         (json!({ "model_type": "qwen3_moe", "num_experts": 128 }), "a mixture of experts (`qwen3_moe`)"),
         (json!({ "rope_scaling": { "rope_type": "dynamic", "factor": 4.0 } }), "`dynamic`"),
         (json!({ "rope_scaling": { "rope_type": "yarn", "factor": 4.0, "truncate": false } }), "`truncate`"),
+        (json!({ "rope_scaling": { "factor": 4.0 } }), "has no `rope_type`"),
         (json!({ "rope_scaling": "linear" }), "has \"linear\" for an object"),
         (json!({ "final_logit_softcapping": 30.0 }), "`final_logit_softcapping`"),
         (json!({ "layer_types": ["full_attention", "linear_attention"] }), "`linear_attention`"),

@@ -44,7 +44,12 @@ pub(super) fn cases() -> Vec<Case> {
     vec![
         alike("rows that see no key", one(CAUSAL, [3, 1]), [ONE, ONE, |_| 5.0, ONE], ONE),
         alike("very negative scores", one(PLAIN_F16, [2, 64]), [|_| 32.0, |_| -32.0, |_| 3.0, ONE], |_| 1.0 / 32.0),
-        alike("very negative scores in large tiles", one(ONE_PASS[2], [2, 64]), [|_| 32.0, |_| -32.0, |_| 3.0, ONE], |_| 1.0 / 32.0),
+        alike(
+            "very negative scores in large tiles",
+            one(ONE_PASS[2], [2, 64]),
+            [|_| 32.0, |_| -32.0, |_| 3.0, ONE],
+            |_| 1.0 / 32.0,
+        ),
         alike("unused slots", one(PADDED, [1, 48]), [ONE; 4], |_| 1.0 / 48.0),
         alike("an empty sequence", empty, [ZERO, ONE, ONE, ONE], |[key, ..]| [1.5, 0.5][key]),
         alike("groups of 7", grouped, [ONE, ONE, head, head], |[_, head, _]| 0.75 * (49 * head + 21) as f32),
@@ -56,7 +61,8 @@ pub(super) fn cases() -> Vec<Case> {
 
 fn known(what: &str, scenario: Scenario, inputs: Inputs, answers: Answers) -> Case {
     let call = Call::new(scenario);
-    let calls = [Switch::Off, Switch::On].map(|one_pass| Call { backward: AttentionBackward { one_pass, ..call.backward }, ..call.clone() });
+    let calls = [Switch::Off, Switch::On]
+        .map(|one_pass| Call { backward: AttentionBackward { one_pass, ..call.backward }, ..call.clone() });
     super::case(format!("backward: {what}"), calls.into(), move |rig, planned, workspace| {
         with_dtype!(planned.scenario.descriptor.dtype, check(rig, planned, workspace, inputs, answers))
     })
