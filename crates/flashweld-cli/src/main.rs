@@ -3,6 +3,7 @@
 mod bench;
 mod check;
 mod device;
+mod info;
 mod model;
 mod progress;
 #[cfg(feature = "cuda")]
@@ -33,6 +34,10 @@ enum Command {
     Run(model::run::Args),
     /// Show a model's tokens for the text on stdin.
     Tokenize(model::tokenize::Args),
+    /// Write a model as a quantized GGUF file.
+    Quantize(model::quantize::Args),
+    /// Show the devices, the kernels that they get, and the memory that a model will need.
+    Info(info::Args),
     /// Measure how well a model predicts a text.
     Perplexity(model::perplexity::Args),
     /// Time a model or a kernel.
@@ -94,6 +99,8 @@ fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
     match command {
         Command::Run(args) => model::run::run(&device, &args),
         Command::Tokenize(args) => model::tokenize::run(&args),
+        Command::Quantize(args) => model::quantize::run(device.threads, &args),
+        Command::Info(args) => info::run(device.threads, &args),
         Command::Completions { shell } => print_completions(shell),
         Command::Perplexity(args) => model::perplexity::run(&device.open()?, &args),
         Command::Bench(Bench::Model(args)) => model::bench::run(&device.open()?, &args),

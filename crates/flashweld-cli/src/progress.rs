@@ -2,7 +2,7 @@
 
 use std::{
     sync::{
-        Once,
+        LazyLock, Once,
         mpsc::{self, RecvTimeoutError, Sender},
     },
     thread::{self, JoinHandle},
@@ -12,11 +12,14 @@ use std::{
 use anstream::eprintln;
 use flashweld::{Device, DeviceKind};
 use flashweld_llm::Progress;
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 /// A wait that is shorter than this needs no explanation.
 const PATIENCE: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(250);
+
+/// Kernels compile while weights load, so two bars can be up at once.
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
 /// A bar that ends with `counts`, which is a piece of an indicatif template.
 pub fn progress_bar(counts: &str) -> ProgressBar {
@@ -45,25 +48,27 @@ pub fn byte_progress() -> impl FnMut(Progress<'_>) {
 
 fn styled(template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid");
-    ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear)
+    BARS.add(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
 }
 
-/// Lives while kernels are planned. If that takes a GPU more than a moment, it says why.
+/// Lives while kernels may be planned. If a GPU spends more than a moment compiling them, it says so.
 pub struct Planning(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Planning {
     pub fn on(device: &Device) -> Self {
         static EXPLAINED: Once = Once::new();
-        let kind = device.info().kind;
-        Self((kind != DeviceKind::Cpu).then(|| {
+        let (device, compiled) = (device.clone(), device.compilations());
+        Self((device.info().kind != DeviceKind::Cpu).then(|| {
             let (alive, dropped) = mpsc::channel();
             let watch = move || {
-                if dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-                    let later =
-                        if kind == DeviceKind::Cuda { "; they are kept, so later runs start at once" } else { "" };
-                    EXPLAINED.call_once(|| eprintln!("note: compiling this model's kernels for the GPU{later}"));
-                    let _spinner = spinner("compiling");
-                    _ = dropped.recv();
+                while dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
+                    if device.compilations() > compiled {
+                        let explain =
+                            || eprintln!("note: compiling kernels for this GPU; later runs find them in a cache");
+                        BARS.suspend(|| EXPLAINED.call_once(explain));
+                        let _spinner = spinner("compiling");
+                        _ = dropped.recv();
+                    }
                 }
             };
             (alive, thread::spawn(watch))

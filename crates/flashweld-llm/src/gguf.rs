@@ -22,6 +22,12 @@ const DEFAULT_ALIGNMENT: usize = 32;
 const TYPE_NAMES: &str = "F32,F16,Q4_0,Q4_1,,,Q5_0,Q5_1,Q8_0,Q8_1,Q2_K,Q3_K,Q4_K,Q5_K,Q6_K,Q8_K,IQ2_XXS,IQ2_XS,\
     IQ3_XXS,IQ1_S,IQ4_NL,IQ3_S,IQ2_S,IQ4_XS,I8,I16,I32,I64,F64,IQ1_M,BF16,,,,TQ1_0,TQ2_0,,,,MXFP4,NVFP4,Q1_0,Q2_0";
 
+/// ggml's number for a type.
+pub(crate) fn type_number(weight_type: WeightType) -> u32 {
+    let name = weight_type.to_string();
+    TYPE_NAMES.split(',').position(|each| each == name).expect("every weight type is one of ggml's") as u32
+}
+
 /// An open GGUF file.
 pub(crate) struct Gguf {
     file: Arc<OpenFile>,
@@ -122,6 +128,15 @@ impl Gguf {
         };
         let mut reader = self.reader(start);
         (0..len).map(|_| self.convert(key, reader.scalar(element_type)?)).collect()
+    }
+
+    /// Each key, with the bytes of its type and value.
+    pub fn encoded_values(&self) -> Result<Vec<(&str, &[u8])>> {
+        let bytes = |start| {
+            let mut reader = self.reader(start);
+            reader.skip_value().map(|()| &self.map[start..reader.at])
+        };
+        self.values.iter().map(|(key, &start)| Ok((key.as_str(), bytes(start)?))).collect()
     }
 
     fn value(&self, key: &str) -> Result<Option<Value<'_>>> {

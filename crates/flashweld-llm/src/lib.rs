@@ -25,6 +25,7 @@ mod config;
 mod engine;
 mod error;
 mod gguf;
+mod gguf_writer;
 mod hub;
 mod part;
 mod projections;
@@ -42,7 +43,7 @@ pub use error::{Error, Result};
 pub use hub::Hub;
 pub use projections::Projections;
 pub use quality::{Agreement, Perplexity, perplexity};
-pub use quantize::{Quantization, quantize, to_floats};
+pub use quantize::{Quantization, Quantized, quantize, quantize_model, to_floats};
 pub use text::{
     Answer, Chat, ChatTemplate, Ending, Event, Generator, Limits, Message, Prompt, TextModel, TextStream, Tokenizer,
     decode_text, read_text, unify_line_ends,

@@ -5,6 +5,7 @@ pub mod bench;
 mod chat;
 pub mod check;
 pub mod perplexity;
+pub mod quantize;
 mod routes;
 pub mod run;
 mod sampling;

@@ -13,7 +13,7 @@ use flashweld_llm::{Checkpoint, Options, Perplexity, Tokenizer, perplexity, read
 use serde_json::json;
 
 use super::source::{Caching, Loading, MODEL_HELP, locate};
-use crate::progress::progress_bar;
+use crate::progress::{Planning, progress_bar};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -59,7 +59,9 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
     let model = args.loading.load(device, &checkpoint)?;
     let bar = progress_bar("chunk {pos} of {len}");
     bar.set_length(chunks as u64);
+    let mut planning = Some(Planning::on(device));
     let report = move |so_far: Perplexity| {
+        planning.take();
         bar.set_message(format!("{:.4}", so_far.value));
         bar.inc(1);
     };

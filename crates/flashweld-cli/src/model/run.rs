@@ -4,13 +4,13 @@ use std::{
     io::{IsTerminal, stdin},
     panic::resume_unwind,
     path::{Path, PathBuf},
-    thread,
+    thread::{self, ScopedJoinHandle},
 };
 
 use anstream::eprintln;
 use anyhow::{Result, anyhow, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use flashweld::Device;
+use flashweld::{Device, DeviceKind};
 use flashweld_llm::{
     Chat, Checkpoint, Error, Limits, Message, Model, Options, Prompt, TextModel, Tokenizer, decode_text, read_text,
     unify_line_ends,
@@ -22,7 +22,10 @@ use super::{
     sampling::SamplingArgs,
     source::{Caching, Chunking, Loading, MODEL_HELP, locate},
 };
-use crate::{device, exit_with, progress::byte_progress};
+use crate::{
+    device, exit_with,
+    progress::{Planning, byte_progress},
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -66,6 +69,7 @@ struct Job<'a> {
     args: &'a Args,
     question: Option<String>,
     is_chat: bool,
+    options: Options,
     context: usize,
 }
 
@@ -80,7 +84,7 @@ pub fn run(device: &device::Options, args: &Args) -> Result<()> {
         eprintln!("note: the model was trained on at most {trained} tokens, and degrades after that");
     }
     let question = args.read_question()?;
-    let job = Job { args, is_chat: args.chat || question.is_none(), question, context };
+    let job = Job { args, is_chat: args.chat || question.is_none(), question, options, context };
 
     let (device, model) = job.load(device, &path, &checkpoint)?;
     let (mut generator, limits) =
@@ -120,28 +124,34 @@ impl Job<'_> {
     /// Opens the device and loads the weights while another thread builds the tokenizer and tries the prompt. If that
     /// fails, the command ends without waiting for the weights.
     fn load(&self, device: &device::Options, path: &Path, checkpoint: &Checkpoint) -> Result<(Device, TextModel)> {
+        let (quantization, mut bar) = (self.args.loading.quantize, Some(byte_progress()));
         thread::scope(|scope| {
-            let (mut worker, mut tokenizer) = (Some(scope.spawn(|| self.open_tokenizer(path))), None);
-            let join =
-                |worker: thread::ScopedJoinHandle<'_, _>| worker.join().unwrap_or_else(|panic| resume_unwind(panic));
-            let (device, mut bar) = (device.open()?, Some(byte_progress()));
-            let model = Model::load(&device, checkpoint, self.args.loading.quantize, &mut |progress| {
+            let (worker, device) = (scope.spawn(|| self.open_tokenizer(path)), device.open()?);
+            if device.info().kind != DeviceKind::Cpu {
+                // A GPU took as long to open as the tokenizer, and can compile for this prompt while it loads.
+                let ((tokenizer, tokens), _planning) = (join(worker)?, Planning::on(&device));
+                let model =
+                    Model::load_for(&device, checkpoint, quantization, (&self.options, tokens), &mut byte_progress())?;
+                return Ok((device, TextModel { model, tokenizer }));
+            }
+            let (mut worker, mut built) = (Some(worker), None);
+            let model = Model::load(&device, checkpoint, quantization, &mut |progress| {
                 bar.iter_mut().for_each(|show| show(progress));
                 match worker.take_if(|worker| worker.is_finished()).map(join) {
-                    Some(Ok(built)) => tokenizer = Some(built),
                     Some(Err(error)) => {
                         bar = None;
                         exit_with(&error)
                     }
-                    None => {}
+                    outcome => built = built.take().or(outcome),
                 }
             })?;
-            let tokenizer = tokenizer.map(Ok).or_else(|| worker.map(join)).expect("the worker is joined once")?;
+            let (tokenizer, _) = built.or_else(|| worker.map(join)).expect("the worker is joined once")?;
             Ok((device, TextModel { model, tokenizer }))
         })
     }
 
-    fn open_tokenizer(&self, path: &Path) -> Result<Tokenizer> {
+    /// The tokenizer, and the length of the first prompt.
+    fn open_tokenizer(&self, path: &Path) -> Result<(Tokenizer, usize)> {
         let tokenizer = Tokenizer::open(path)?;
         let tokens = tokenizer.encode(self.prompt(&tokenizer, &self.messages())?).map_err(|error| match error {
             Error::Template(_) if self.args.system.is_some() => anyhow!("{error}; try without --system, or with --raw"),
@@ -153,7 +163,7 @@ impl Job<'_> {
             needed <= context,
             "the prompt's {needed} tokens do not fit in a context of {context}: shorten it, or raise --context"
         );
-        Ok(tokenizer)
+        Ok((tokenizer, needed))
     }
 
     /// The first turn. Before a chat's first message it has an empty one, with which to try the template.
@@ -178,4 +188,8 @@ impl Job<'_> {
         );
         Ok(Prompt::Text(self.question()))
     }
+}
+
+fn join<T>(worker: ScopedJoinHandle<'_, T>) -> T {
+    worker.join().unwrap_or_else(|panic| resume_unwind(panic))
 }

@@ -12,7 +12,7 @@ use crate::{
     part::{LayerPart, Naming, Part},
 };
 
-const ROPE_FACTORS: &str = "rope_freqs.weight";
+pub(crate) const ROPE_FACTORS: &str = "rope_freqs.weight";
 /// Keys that change a model in ways that the engine lacks, each with the value at which it changes nothing.
 const REFUSED: [(&str, f64); 11] = [
     ("attention.scale", 0.0),
@@ -65,6 +65,14 @@ impl Gguf {
     pub fn open_first_shard(path: &Path) -> Result<Self> {
         let given = Self::open(path)?;
         if given.shard()? == 0 { Ok(given) } else { given.open_shard(0) }
+    }
+
+    /// The paths of all the shards, or of the one file.
+    pub fn shard_paths(&self) -> Result<Vec<PathBuf>> {
+        match self.shards()? {
+            0 | 1 => Ok(vec![self.path().into()]),
+            shards => (0..shards).map(|index| self.shard_path(index)).collect(),
+        }
     }
 
     fn shard(&self) -> Result<usize> {

@@ -8,6 +8,7 @@ mod synthetic;
 
 use std::{
     collections::HashMap,
+    ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -15,7 +16,7 @@ use std::{
 pub(crate) use file::{FileTensor, OpenFile, impostor};
 use flashweld::{Matrix, MatrixShape, WeightType};
 pub(crate) use from_folder::{read_json, weight_files};
-pub(crate) use from_gguf::screen_header;
+pub(crate) use from_gguf::{ROPE_FACTORS, screen_header};
 pub(crate) use settings::read_config;
 pub use synthetic::Synthetic;
 
@@ -138,6 +139,16 @@ impl Tensor {
             Storage::Random { part, seed } => Box::new(synthetic::generate(part, self.shape, seed)),
         };
         Ok(HostMatrix { shape: self.shape, bytes })
+    }
+
+    /// Some of the rows. Of a file, only those are mapped.
+    pub fn read_rows(&self, rows: Range<usize>) -> Result<HostMatrix> {
+        let (shape, start) = (MatrixShape { rows: rows.len(), ..self.shape }, rows.start * self.shape.row_bytes());
+        let bytes: Box<dyn AsRef<[u8]>> = match self.storage {
+            Storage::File { ref file, offset } => Box::new(file.map(offset + start, shape.file_bytes())?),
+            _ => Box::new((*self.read()?.bytes).as_ref()[start..][..shape.file_bytes()].to_vec()),
+        };
+        Ok(HostMatrix { shape, bytes })
     }
 
     pub fn read_vector(&self) -> Result<Vec<f32>> {

@@ -26,7 +26,9 @@ pub(super) fn q8_0(weights: &[f32], block: &mut [u8]) {
     put_half(block, 0, scale);
     let inverse = reciprocal(scale);
     for (code, weight) in block[2..].iter_mut().zip(weights) {
-        *code = (weight * inverse).round() as i8 as u8;
+        // Halves round away from zero, without the library call that `round` is.
+        let level = weight * inverse;
+        *code = (level + 0.5f32.next_down().copysign(level)) as i8 as u8;
     }
 }
 
@@ -57,7 +59,14 @@ pub(super) fn put_half(block: &mut [u8], offset: usize, value: f32) -> f32 {
 
 /// The first value of largest magnitude.
 pub(super) fn extreme(values: &[f32]) -> f32 {
-    values.iter().fold(0.0, |extreme: f32, &value| if value.abs() > extreme.abs() { value } else { extreme })
+    // As integers, floats of one sign sort by magnitude, and their maximum is found with vectors.
+    let largest =
+        |sign: u32| values.iter().fold(0, |largest, value| (value.to_bits() ^ sign).cast_signed().max(largest));
+    let [positive, negative] = [0, 1 << 31].map(|sign| f32::from_bits(largest(sign).cast_unsigned()));
+    if positive == negative && positive > 0.0 {
+        return values.iter().copied().find(|value| value.abs() == positive).unwrap_or(positive);
+    }
+    if negative > positive { -negative } else { positive }
 }
 
 pub(super) fn range(values: &[f32]) -> (f32, f32) {

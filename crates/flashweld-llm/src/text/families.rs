@@ -31,7 +31,6 @@ const GPT4O: &str = concat!(
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
 );
 
-/// A `tokenizer.json` is of the first family that it fits, and gets that family's first name.
 const FAMILIES: [Family; 8] = [
     Family::plain(&["gpt-2", "phi-2", "olmo", "mpt", "gigachat", "a.x-4.0", "mellum", "trillion"], GPT2),
     Family {
@@ -50,6 +49,7 @@ const FAMILIES: [Family; 8] = [
 ];
 
 pub(super) struct Family {
+    /// The first is the one that is written.
     names: &'static [&'static str],
     /// What a word is.
     pattern: &'static str,
@@ -67,6 +67,25 @@ impl Family {
 
     pub fn named(name: &str) -> Option<Self> {
         FAMILIES.into_iter().find(|family| family.names.contains(&name))
+    }
+
+    /// The family that cuts words so. Of two, it is the one that takes whole words likewise.
+    pub fn with(pre_tokenizer: &PreTokenizer, whole_words: bool) -> Option<Self> {
+        let stages = match pre_tokenizer {
+            PreTokenizer::Sequence(sequence) => sequence.pre_tokenizers(),
+            only => std::slice::from_ref(only),
+        };
+        let (PreTokenizer::Split(Split { pattern: SplitPattern::Regex(words), .. }), before) = stages.split_last()?
+        else {
+            return None;
+        };
+        let digits = [PreTokenizer::Digits(Digits::new(true))];
+        let cuts_so = |family: &Self| family.pattern == words.pattern && *before == digits[..family.lone_digits.into()];
+        FAMILIES.into_iter().filter(cuts_so).min_by_key(|family| family.whole_words != whole_words)
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.names[0]
     }
 
     pub fn pre_tokenizer(&self) -> tokenizers::Result<PreTokenizer> {

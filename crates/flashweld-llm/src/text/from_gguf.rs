@@ -25,6 +25,8 @@ pub(super) mod kind {
     pub const UNKNOWN: u32 = 2;
     pub const CONTROL: u32 = 3;
     pub const USER_DEFINED: u32 = 4;
+    pub const UNUSED: u32 = 5;
+    pub const BYTE: u32 = 6;
 }
 
 /// The most bytes in a token. Finding SentencePiece's merges takes the square of that.
@@ -52,7 +54,9 @@ pub(super) fn open(path: &Path) -> Result<Tokenizer> {
     let family = match gguf.get(&key("model"))?.unwrap_or("none") {
         "gpt2" => Some(family(&gguf)?),
         "llama" => None,
-        "none" | "no_vocab" => return Err(Error::malformed(path, "has no tokenizer, so it cannot take text")),
+        "none" | "no_vocab" => {
+            return Err(Error::malformed(path, "has no tokenizer, so it cannot take text: use another file"));
+        }
         other => return Err(Error::unsupported(path, format!("the tokenizer `{other}`"))),
     };
     let vocabulary = Vocabulary::read(&gguf)?;
@@ -100,7 +104,7 @@ impl<'a> Vocabulary<'a> {
     }
 
     fn wrong(&self, reason: String) -> Error {
-        Error::malformed(self.gguf.path(), reason)
+        Error::damaged(self.gguf.path(), reason)
     }
 
     fn require_each(&self, what: &str, found: usize) -> Result<()> {

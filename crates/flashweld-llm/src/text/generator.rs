@@ -169,11 +169,7 @@ impl<'a> Generator<'a> {
     /// Keeps of the cache what `prompt` starts with, and returns its length. The last token must give logits again.
     fn rewind(&mut self, prompt: &[u32]) -> Result<usize> {
         let shared = self.tokens.iter().zip(&prompt[..prompt.len() - 1]).take_while(|(old, new)| old == new).count();
-        // A sliding window may have freed the pages that lie so far back.
-        if self.session.truncate(self.sequence, shared).is_err() {
-            self.session.truncate(self.sequence, 0)?;
-        }
-        let kept = self.session.cached_tokens(self.sequence)?;
+        let kept = self.session.rewind(self.sequence, shared)?;
         self.tokens = prompt.to_vec();
         Ok(kept)
     }

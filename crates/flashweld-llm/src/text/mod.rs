@@ -9,6 +9,7 @@ mod generator;
 mod stops;
 mod stream;
 mod template;
+mod to_gguf;
 mod tokenizer;
 
 use std::{fs::File, io::Read, path::Path};

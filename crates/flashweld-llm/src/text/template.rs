@@ -1,10 +1,10 @@
 //! Chat templates, rendered as transformers renders them.
 
-use std::fmt::Write;
+use std::{borrow::Cow, fmt::Write};
 
 use minijinja::{AutoEscape, Environment, ErrorKind, Value, context, syntax::SyntaxConfig};
 
-use crate::{Error, Result};
+use crate::{Error, Result, error::one_line};
 
 /// A template may run this many instructions, this many more for each message, and one for each byte of the messages.
 /// Making 64 bytes of text counts as one, so this bounds memory too. Real templates take a few hundred a message.
@@ -35,11 +35,11 @@ impl ChatTemplate {
     /// The text of a conversation, up to where the assistant's next answer starts.
     pub fn render(&self, messages: &[Message<'_>]) -> Result<String> {
         self.try_render(messages).map_err(|error| {
-            Error::Template(match (error.kind(), error.detail()) {
+            Error::Template(one_line(match (error.kind(), error.detail()) {
                 (ErrorKind::OutOfFuel, _) => "it does not end".into(),
                 (ErrorKind::InvalidOperation, Some(reason)) => reason.into(),
                 _ => error.to_string(),
-            })
+            }))
         })
     }
 
@@ -51,6 +51,8 @@ impl ChatTemplate {
         let fuel = messages.iter().fold(FUEL, |fuel, message| fuel + FUEL_PER_MESSAGE + message.content.len());
         environment.set_fuel(Some(fuel as u64));
         environment.add_function("strftime_now", strftime_now);
+        environment.add_filter("trim", trim);
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", |reason: String| -> Result<Value, minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, reason))
         });
@@ -65,6 +67,12 @@ impl ChatTemplate {
         };
         environment.render_str(&without_generation_tags(&self.source), variables)
     }
+}
+
+/// Python's white space has the four separators of ASCII too.
+fn trim(text: Cow<'_, str>, characters: Option<&str>) -> String {
+    let is_space = |each: char| each.is_whitespace() || ('\x1C'..='\x1F').contains(&each);
+    text.trim_matches(|each| characters.map_or(is_space(each), |listed| listed.contains(each))).to_owned()
 }
 
 fn strftime_now(format: &str) -> Result<String, minijinja::Error> {

@@ -27,7 +27,8 @@ pub enum Prompt<'a> {
 pub struct Tokenizer {
     pub(super) pipeline: tokenizers::Tokenizer,
     bos: Option<u32>,
-    ends: Vec<u32>,
+    /// The first is the model's EOS.
+    pub(super) ends: Vec<u32>,
     controls: Controls,
     spellings: Spellings,
     template: Option<ChatTemplate>,
@@ -138,5 +139,5 @@ pub(super) fn encode(pipeline: &tokenizers::Tokenizer, text: &str, options: Enco
 }
 
 pub(super) fn unusable(path: &Path) -> impl Fn(tokenizers::Error) -> Error {
-    move |error| Error::malformed(path, format!("its tokenizer is unusable: {error}"))
+    move |error| Error::damaged(path, format!("its tokenizer is unusable: {error}"))
 }

@@ -14,5 +14,6 @@ mod hub;
 mod memory;
 mod mutations;
 mod quantization;
+mod quantized_files;
 mod refusals;
 mod text;

@@ -3,7 +3,7 @@
 use std::fs;
 
 use flashweld_llm::{ChatTemplate, Message, Result, Tokenizer, read_text};
-use rand::{SeedableRng, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
+use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
 use tempfile::{NamedTempFile, tempdir};
 
 use crate::common::{
@@ -144,6 +144,36 @@ fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
     let as_gemma = from_gguf(sentencepiece().set("tokenizer.ggml.add_space_prefix", false)).unwrap();
     assert_eq!(as_gemma.encode_fragment("ab").unwrap(), [259]);
     assert_refused(from_gguf(sentencepiece().set("tokenizer.ggml.scores", vec![0.0f32])), "scores for 1");
+}
+
+#[test]
+fn a_damaged_vocabulary_is_refused_or_works() {
+    let (mut random, mut opened) = (Xoshiro256PlusPlus::seed_from_u64(0), 0);
+    let oddities =
+        ["", " ", "  ", "a", "Ġ", "ĠĠ", "▁", "he", "<s>", "<0x41>", "天", "\u{FDD0}", "\u{FDD0}0", "a b", "h e", " a"];
+    for round in 0..300 {
+        let (mut file, spelled) = (vocabulary::gguf("llama-bpe"), vocabulary::tokens());
+        let mut tokens: Vec<_> = spelled.iter().map(String::as_str).collect();
+        let (mut kinds, mut merges) = (vec![1u32; tokens.len()], vec!["h e", "Ġ t"]);
+        for _ in 0..random.random_range(1..6) {
+            let (id, oddity) = (random.random_range(0..tokens.len()), *oddities.choose(&mut random).unwrap());
+            (tokens[id], kinds[id]) = (oddity, random.random_range(0..8));
+            merges.extend(Some(oddity).filter(|_| random.random_ratio(1, 8)));
+        }
+        let scores: Vec<_> = tokens.iter().map(|_| *[0.0, -1.0, f32::NAN].choose(&mut random).unwrap()).collect();
+        file.set("tokenizer.ggml.model", ["gpt2", "llama"][round % 2])
+            .set("tokenizer.ggml.tokens", tokens)
+            .set("tokenizer.ggml.token_type", kinds)
+            .set("tokenizer.ggml.merges", merges)
+            .set("tokenizer.ggml.scores", scores);
+        let Ok(tokenizer) = from_gguf(&file) else { continue };
+        let ids = tokenizer.encode_chat(&user(&oddities.concat())).unwrap();
+        assert!(ids.iter().all(|&id| (id as usize) < vocabulary::SIZE));
+        let mut stream = tokenizer.stream(&ids);
+        assert!((0..300).any(|id| !stream.push(id).is_empty()));
+        opened += 1;
+    }
+    assert!((50..300).contains(&opened), "{opened}");
 }
 
 #[test]

@@ -1,11 +1,14 @@
 //! The commands that run a model, through the binary.
 
-#[path = "../../flashweld-llm/tests/common/mod.rs"]
+#[path = "../../../flashweld-llm/tests/common/mod.rs"]
 mod common;
+mod files;
+mod text;
 
 use std::{
     fs,
-    process::{Command, Output},
+    io::Write,
+    process::{Child, Command, Output, Stdio},
 };
 
 use common::{LLAMA, QWEN2, Tensor, Tiny, vocabulary};
@@ -39,6 +42,18 @@ impl Folder {
         succeeded(self.command(line).output().unwrap())
     }
 
+    /// Starts a command whose three streams are pipes.
+    fn spawn(&self, line: &str) -> Child {
+        self.command(line).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    }
+
+    /// What a command makes of this stdin.
+    fn feed(&self, line: &str, input: impl AsRef<[u8]>) -> Output {
+        let mut child = self.spawn(line);
+        child.stdin.take().unwrap().write_all(input.as_ref()).unwrap();
+        child.wait_with_output().unwrap()
+    }
+
     #[track_caller]
     fn assert_refuses(&self, line: &str, cause: &str) {
         let Output { status, stdout, stderr } = self.command(line).output().unwrap();
@@ -64,7 +79,8 @@ fn json_lines(text: &str) -> Vec<Value> {
 /// A model whose layers add nothing, and that follows each token of `script` with the next.
 fn reciting(script: &[u32]) -> Tiny {
     let (mut tiny, hidden) = (Tiny::floats(LLAMA), LLAMA.hidden);
-    tiny.tensors.iter_mut().filter(|(name, _)| name.starts_with("blk")).for_each(|(_, tensor)| tensor.bytes.fill(0));
+    let layers = tiny.tensors.iter_mut().filter(|(name, _)| name.starts_with("blk") && !name.contains("norm"));
+    layers.for_each(|(_, tensor)| tensor.bytes.fill(0));
     for (name, ids) in [("token_embd.weight", script), ("output.weight", &script[1..])] {
         let mut rows = vec![0.0; vocabulary::SIZE * hidden];
         ids.iter().enumerate().for_each(|(place, &id)| rows[id as usize * hidden + place] = 1.0);
@@ -106,7 +122,7 @@ fn run_follows_the_seed_in_both_formats() {
 fn run_samples_unless_told_not_to_and_says_its_seed() {
     let mut tiny = Tiny::floats(QWEN2);
     // With all logits equal, only the noise chooses.
-    tiny.tensors.get_mut("output_norm.weight").unwrap().bytes.fill(0);
+    tiny.tensors.get_mut("output.weight").unwrap().bytes.fill(0);
     let folder = Folder::with(&tiny);
     let run = |options: &str| folder.run(&format!("run tiny.gguf hello -n 40{options}"));
     let seed = |stderr: &str| stderr.trim_end().rsplit_once("; seed: ").map(|(_, seed)| seed.to_owned());
@@ -125,25 +141,36 @@ fn run_samples_unless_told_not_to_and_says_its_seed() {
 }
 
 #[test]
-fn a_closed_stdout_ends_quietly() {
-    let (folder, (reader, writer)) = (Folder::with(&Tiny::floats(LLAMA)), std::io::pipe().unwrap());
-    drop(reader);
-    let (_, stderr) = succeeded(folder.command("run tiny.gguf hello").stdout(writer).output().unwrap());
-    assert_eq!(stderr.lines().count(), 1, "{stderr}");
+fn a_closed_stdout_ends_every_command_quietly() {
+    let folder = Folder::with(&Tiny::floats(LLAMA));
+    fs::write(folder.0.path().join("text.txt"), "abcdefghi\n".repeat(10)).unwrap();
+    for line in [
+        "run tiny.gguf hello",
+        "run tiny.gguf hello --chat",
+        "tokenize tiny.gguf",
+        "tokenize tiny.gguf --ids",
+        "quantize tiny.gguf out.gguf --type q8_0",
+        "perplexity tiny.gguf text.txt --context 20",
+        "bench model tiny.gguf -p 1 -n 1",
+        "info tiny.gguf",
+        "completions bash",
+        "run --help",
+    ] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let (_, stderr) = succeeded(folder.command(line).stdout(writer).output().unwrap());
+        assert!(stderr.lines().all(|line| line.starts_with("device: ") || line.contains("loaded in")), "{stderr}");
+    }
 }
 
 #[cfg(unix)]
 #[test]
 fn a_stderr_that_closes_after_one_line_stops_nothing() {
-    use std::{
-        io::{BufRead, BufReader, Write},
-        process::Stdio,
-    };
+    use std::io::{BufRead, BufReader};
 
     let folder = Folder::with(&Tiny::floats(LLAMA));
     // The text comes through stdin, so the note about its length is written only after stderr has closed.
-    let mut command = folder.command("perplexity tiny.gguf /dev/stdin --context 20 --chunks 99");
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = folder.spawn("perplexity tiny.gguf /dev/stdin --context 20 --chunks 99");
     BufReader::new(child.stderr.take().unwrap()).read_line(&mut String::new()).unwrap();
     child.stdin.take().unwrap().write_all("abcdefghi\n".repeat(10).as_bytes()).unwrap();
     assert!(succeeded(child.wait_with_output().unwrap()).0.starts_with("perplexity "));
@@ -160,6 +187,15 @@ fn mistakes_are_named() {
         ("run tiny.gguf hello --quantize q3_k", "not one of the types"),
         ("run tiny.gguf hello --temperature NaN", "temperature"),
         ("run tiny.gguf hello --kv tq7", "`tq7` is not one of f16"),
+        ("run tiny.gguf", "the prompt is empty"),
+        ("run tiny.gguf -f absent.txt", "absent.txt"),
+        ("run tiny.gguf hello -f short.txt", "cannot be used with"),
+        ("run tiny.gguf hello --raw --system hi", "cannot be used with"),
+        ("run tiny.gguf hello --stop=", "a value is required"),
+        ("quantize tiny.gguf out.gguf --type Q3_K", "not one of the types"),
+        ("quantize tiny.gguf ./tiny.gguf", "give the output another name"),
+        ("tokenize short.txt", "not a GGUF file"),
+        ("info tiny.gguf --context 0", "the context must be"),
         ("perplexity tiny.gguf short.txt", "has 4 tokens"),
         ("perplexity tiny.gguf absent.txt", "absent.txt"),
         ("bench model", "--synthetic"),
