@@ -28,6 +28,9 @@ pub struct Workspace {
 }
 
 impl Workspace {
+    /// The size of the counters of [`Workspace::from_parts`].
+    pub const COUNTER_BYTES: usize = COUNTER_BYTES;
+
     /// Allocates room for plans whose [`Plan::workspace_bytes`] is at most `bytes`.
     pub fn new(device: &Device, bytes: usize) -> Result<Self> {
         Self::from_buffer(device, Buffer::zeros(device, bytes)?)
@@ -36,6 +39,19 @@ impl Workspace {
     /// Uses `scratch`, whatever it holds.
     pub fn from_buffer(device: &Device, scratch: Buffer<u8>) -> Result<Self> {
         Ok(Self { scratch, counters: Buffer::zeros(device, COUNTER_BYTES)? })
+    }
+
+    /// Uses the caller's memory alone, so it can be made while another framework captures a CUDA graph. `scratch` may
+    /// hold anything. Every call leaves `counters` as it found them, so they serve all the calls of one stream.
+    ///
+    /// # Safety
+    /// `counters` are zeros when a call starts on the device, and no call on another stream uses them meanwhile.
+    pub unsafe fn from_parts(scratch: Buffer<u8>, counters: Buffer<u8>) -> Result<Self> {
+        let (expected, actual) = (COUNTER_BYTES, counters.len());
+        if actual != expected {
+            return Err(Error::Length { op: "workspace", operand: "counters", expected, actual });
+        }
+        Ok(Self { scratch, counters })
     }
 
     /// Divides the first `bytes` between the kernels of an op that has several, and what they hand to each other.

@@ -1,6 +1,6 @@
 use flashweld_core::{RowOrder, op::Epilogue, operand::Role, pack, require, rope_turns};
 
-use crate::{Buffer, Device, Matrix, MatrixShape, QkvEpilogue, Result, Stream, plan::Binder};
+use crate::{Buffer, Device, Error, Matrix, MatrixShape, QkvEpilogue, Result, Stream, plan::Binder};
 
 /// A weight matrix on a device, repacked without loss into the layout that the kernels read.
 pub struct Weights {
@@ -19,6 +19,18 @@ impl Weights {
         let shape = matrix.shape();
         let memory = device.backend.upload_matrix(shape, &mut |bytes| pack(matrix, order, bytes))?;
         Ok(Self { shape, order, packed: Buffer::wrap(device, memory, shape.packed_bytes()) })
+    }
+
+    /// Repacks a matrix into [`MatrixShape::packed_bytes`] of host memory, for a framework that keeps its own tensors.
+    /// The layout is the same on every device.
+    pub fn pack(matrix: Matrix<'_>, packed: &mut [u8]) -> Result<()> {
+        pack_in_order(matrix, RowOrder::Natural, packed)
+    }
+
+    /// Wraps what [`Weights::pack`] wrote, once it is on a device.
+    pub fn from_packed(shape: MatrixShape, packed: Buffer<u8>) -> Result<Self> {
+        require_packed(shape, packed.len())?;
+        Ok(Self { shape, order: RowOrder::Natural, packed })
     }
 
     /// Enqueues a copy within the device, which is much faster than repacking again.
@@ -43,19 +55,49 @@ impl Weights {
     }
 }
 
+fn require_packed(shape: MatrixShape, actual: usize) -> Result<()> {
+    shape.validate("weights")?;
+    let expected = shape.packed_bytes();
+    if actual != expected {
+        return Err(Error::Length { op: "weights", operand: "packed", expected, actual });
+    }
+    Ok(())
+}
+
+fn pack_in_order(matrix: Matrix<'_>, order: RowOrder, packed: &mut [u8]) -> Result<()> {
+    require_packed(matrix.shape(), packed.len())?;
+    packed.fill(0);
+    pack(matrix, order, packed);
+    Ok(())
+}
+
+fn validate_qkv(matrices: [Matrix<'_>; 3], epilogue: &QkvEpilogue) -> Result<()> {
+    Epilogue::Qkv(*epilogue).validate("QKV", epilogue.sequence_tokens, &matrices.map(|matrix| matrix.shape().rows))
+}
+
 /// The Q, K and V matrices of one layer, packed for [`crate::Qkv`]: rows that RoPE rotates together lie together.
 pub struct QkvWeights([Weights; 3]);
 
 impl QkvWeights {
     /// Repacks Q, K and V, as their file holds them, for plans with the heads and RoPE of `epilogue`.
     pub fn new(device: &Device, matrices: [Matrix<'_>; 3], epilogue: &QkvEpilogue) -> Result<Self> {
-        Epilogue::Qkv(*epilogue).validate(
-            "QKV",
-            epilogue.sequence_tokens,
-            &matrices.map(|matrix| matrix.shape().rows),
-        )?;
+        validate_qkv(matrices, epilogue)?;
         let weights = |index: usize| Weights::ordered(device, matrices[index], epilogue.row_order(index));
         Ok(Self([weights(0)?, weights(1)?, weights(2)?]))
+    }
+
+    /// Repacks them into host memory, as [`Weights::pack`] does.
+    pub fn pack(matrices: [Matrix<'_>; 3], epilogue: &QkvEpilogue, packed: [&mut [u8]; 3]) -> Result<()> {
+        validate_qkv(matrices, epilogue)?;
+        (0..)
+            .zip(packed)
+            .try_for_each(|(index, bytes)| pack_in_order(matrices[index], epilogue.row_order(index), bytes))
+    }
+
+    /// Joins what [`QkvWeights::pack`] wrote for this `epilogue`, each wrapped by [`Weights::from_packed`].
+    pub fn from_packed(mut weights: [Weights; 3], epilogue: &QkvEpilogue) -> Self {
+        (0..).zip(&mut weights).for_each(|(index, weights)| weights.order = epilogue.row_order(index));
+        Self(weights)
     }
 
     /// Enqueues a copy within the device, which is much faster than repacking again.
@@ -85,10 +127,19 @@ pub struct RopeFrequencies(pub(crate) Buffer<u32>);
 impl RopeFrequencies {
     /// Uploads angles per position, in radians: [`crate::Rope::frequencies`], scaled as the model asks.
     pub fn new(device: &Device, radians_per_position: &[f64]) -> Result<Self> {
+        Buffer::from_slice(device, &Self::turns(radians_per_position)?).map(Self)
+    }
+
+    /// The same angles as the kernels read them, for a framework that keeps its own tensors.
+    pub fn turns(radians_per_position: &[f64]) -> Result<Vec<u32>> {
         if let Some(pair) = radians_per_position.iter().position(|frequency| !frequency.is_finite()) {
             require!("RoPE", false, "frequency {pair} is {}", radians_per_position[pair]);
         }
-        let turns: Vec<u32> = radians_per_position.iter().copied().map(rope_turns).collect();
-        Buffer::from_slice(device, &turns).map(Self)
+        Ok(radians_per_position.iter().copied().map(rope_turns).collect())
+    }
+
+    /// Wraps what [`RopeFrequencies::turns`] gave, once it is on a device.
+    pub fn from_turns(turns: Buffer<u32>) -> Self {
+        Self(turns)
     }
 }

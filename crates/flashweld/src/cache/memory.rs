@@ -3,8 +3,9 @@
 use std::mem;
 
 use bytemuck::Pod;
+use flashweld_core::require;
 
-use super::{CacheConfig, CacheStep, KvCache, tables::Tables};
+use super::{CacheConfig, CacheStep, KvCache, OP, tables::Tables};
 use crate::{Buffer, Device, Heads, KvFormat, Result, Side, Stream, View, ViewMut};
 
 /// The bytes that a cache has allocated on its device.
@@ -69,11 +70,18 @@ impl KvCache {
         self.generation
     }
 
+    /// While it is pinned, whatever would move a buffer is refused. That protects a graph which another framework has
+    /// captured, and which does not keep the buffers alive.
+    pub fn set_pinned(&mut self, is_pinned: bool) {
+        self.is_pinned = is_pinned;
+    }
+
     /// Raises the capacity to `pages`, and waits for the stream. Plans must then be made again. One layer moves at a
     /// time, so the old and the new cache are never both whole in memory, unless a graph holds the old one.
     pub fn reserve(&mut self, stream: &Stream, pages: usize) -> Result<()> {
         let larger = CacheConfig { pages: pages.max(self.config.pages), ..self.config.clone() };
         larger.validate()?;
+        require_movable(self.is_pinned && larger != self.config)?;
         for layer in &mut self.layers {
             let ledger = &self.groups[layer.group].ledger;
             let pages = larger.pool_pages(ledger.window);
@@ -98,9 +106,9 @@ impl KvCache {
     /// Allocates the scratch that steps of this shape need. [`KvCache::begin`] does so too; call this for each shape
     /// before capturing any.
     pub fn prepare(&mut self, stream: &Stream, step: CacheStep) -> Result<()> {
-        let Self { config, groups, scratch, generation, uploaded, .. } = self;
+        let Self { config, groups, scratch, generation, uploaded, is_pinned, .. } = self;
         let route = config.route(step)?;
-        let mut grower = Grower { stream, generation, uploaded };
+        let mut grower = Grower { stream, generation, uploaded, is_pinned: *is_pinned };
         let mut staging_pages = 0;
         for group in groups {
             let pool_pages = config.pool_pages(group.ledger.window);
@@ -121,6 +129,7 @@ impl KvCache {
     /// Waits for the stream, ends the step, and frees the scratch until a step needs it again. After prompt chunks, that
     /// of a coded cache is as large as one layer's 16-bit keys and values of the longest sequence.
     pub fn release_scratch(&mut self, stream: &Stream) -> Result<()> {
+        require_movable(self.is_pinned)?;
         stream.synchronize()?;
         (self.generation, self.uploaded) = (self.generation + 1, None);
         for group in &mut self.groups {
@@ -131,16 +140,23 @@ impl KvCache {
     }
 }
 
+fn require_movable(is_pinned: bool) -> Result<()> {
+    require!(OP, !is_pinned, "a graph holds its memory, which this would move: `prepare` each step before capturing");
+    Ok(())
+}
+
 struct Grower<'a> {
     stream: &'a Stream,
     generation: &'a mut u64,
     uploaded: &'a mut Option<CacheStep>,
+    is_pinned: bool,
 }
 
 impl Grower<'_> {
     /// Makes a buffer hold at least `len` elements, whatever becomes of its contents.
     fn grow<T: Pod>(&mut self, buffer: &mut Buffer<T>, len: usize) -> Result<()> {
         if buffer.len() < len {
+            require_movable(self.is_pinned)?;
             self.stream.synchronize()?;
             (*self.generation, *self.uploaded) = (*self.generation + 1, None);
             // The old one goes before the new one comes.

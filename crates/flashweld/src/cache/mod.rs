@@ -74,6 +74,7 @@ pub struct KvCache {
     /// The words of an upload.
     words: Vec<u32>,
     generation: u64,
+    is_pinned: bool,
     /// The last step's sequences, its shape while the device's tables serve it, and whether a step can go on from it.
     parts: Vec<Part>,
     uploaded: Option<CacheStep>,
@@ -135,6 +136,7 @@ impl KvCache {
             jobs: Buffer::zeros(device, job_words)?,
             words: Vec::new(),
             generation: 0,
+            is_pinned: false,
             parts: Vec::new(),
             uploaded: None,
             can_advance: false,
