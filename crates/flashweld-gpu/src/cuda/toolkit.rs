@@ -4,6 +4,7 @@ use std::{
     fs,
     path::{Path, PathBuf},
     process::Command,
+    sync::OnceLock,
 };
 
 use flashweld_core::{Error, Result};
@@ -22,6 +23,9 @@ const INCLUDE_FOLDERS: [&str; 4] =
     ["include", "include/cccl", "targets/x86_64-linux/include", "targets/sbsa-linux/include"];
 /// The folders of CUDA 12's wheels. CUDA 13's share `nvidia/cu13`.
 const CUDA_12_WHEELS: [&str; 4] = ["cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc"];
+
+/// See [`Wheels::search_first`].
+static INTERPRETER_FOLDERS: OnceLock<Vec<PathBuf>> = OnceLock::new();
 
 pub(super) struct Toolkit {
     pub nvrtc: Nvrtc,
@@ -47,6 +51,12 @@ fn setup_folder(major: u32) -> Option<PathBuf> {
 }
 
 impl Wheels {
+    /// Names the folders in which the Python that runs this process has its packages. GPUs that are opened later look
+    /// there before anywhere else, unless `FLASHWELD_CUDA_PATH` is set. Only the first call counts.
+    pub fn search_first(folders: Vec<PathBuf>) {
+        INTERPRETER_FOLDERS.get_or_init(|| folders);
+    }
+
     pub(super) fn for_gpu(driver_major: u32, capability: u32) -> Result<Self> {
         let unusable = |reason: &str| Error::Unusable { device: "cuda".into(), reason: reason.into() };
         let major = usable_majors(driver_major, capability)
@@ -85,14 +95,19 @@ impl Toolkit {
         let installed = MAJORS.into_iter().filter_map(setup_folder);
         let named = ["CUDA_PATH", "CUDA_HOME", "CONDA_PREFIX"].into_iter().filter_map(variable).map(PathBuf::from);
         let usual = ["/usr/local/cuda", "/opt/cuda", "/usr"].map(PathBuf::from);
-        let found = installed
+        let interpreter = INTERPRETER_FOLDERS.get();
+        let found = (interpreter.into_iter().flatten().cloned())
+            .chain(installed)
             .chain(named)
             .chain(usual)
             .chain(std::iter::once_with(python_folders).flatten())
             .find_map(&mut look);
-        found.ok_or_else(|| {
-            format!("there is no NVRTC of CUDA {versions} with headers{failure}: run `flashweld setup cuda`")
-        })
+        let remedy = match (interpreter, majors.first()) {
+            (None, _) => "flashweld setup cuda",
+            (Some(_), Some(13)) => "pip install 'flashweld[cuda]'",
+            (Some(_), _) => "pip install 'flashweld[cuda12]'",
+        };
+        found.ok_or_else(|| format!("there is no NVRTC of CUDA {versions} with headers{failure}: run `{remedy}`"))
     }
 
     fn load(root: &Path, major: u32) -> Option<Result<Self, libloading::Error>> {
