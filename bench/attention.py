@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch  # type: ignore[import-not-found, unused-ignore]
-from torch.nn.attention import SDPBackend, sdpa_kernel  # type: ignore[import-not-found, unused-ignore]
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROOT = Path(__file__).resolve().parent.parent
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -77,7 +77,7 @@ class Peer:
 
     def __init__(self, line: Line) -> None:
         self.line, self.on_gpu = line, line["device"].startswith("cuda")
-        place = {"device": "cuda" if self.on_gpu else "cpu", "dtype": DTYPES[line["dtype"]]}
+        place: dict[str, Any] = {"device": "cuda" if self.on_gpu else "cpu", "dtype": DTYPES[line["dtype"]]}
         length = line["length"]
         shape = line["batch"], line["heads"], length, line["head_dim"]
         self.inputs = [torch.randn(shape, requires_grad=line["backward"], **place) for _ in range(3)]
@@ -89,7 +89,8 @@ class Peer:
             self.mask = torch.rand(1, 1, length, length, **place) > 1 / 8
 
     def attend(self) -> Any:
-        return torch.nn.functional.scaled_dot_product_attention(*self.inputs, self.mask, is_causal=self.line["causal"])
+        q, k, v = self.inputs
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, self.mask, is_causal=self.line["causal"])
 
     def timed_call(self) -> Callable[[], Any]:
         """The forward pass, or the backward pass of one that has run."""

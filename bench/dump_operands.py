@@ -9,8 +9,8 @@ import struct
 from pathlib import Path
 from typing import Any
 
-import torch  # type: ignore[import-not-found, unused-ignore]
-import transformers  # type: ignore[import-not-found, unused-ignore]
+import torch
+import transformers
 
 
 def main() -> None:

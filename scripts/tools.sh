@@ -24,6 +24,12 @@ wheels() {
     python3 -m pip install --quiet --disable-pip-version-check --only-binary :all: --target "$tools/$1" "${@:2}"
 }
 
+# conda_packages NAME PACKAGE...: installs packages of conda-forge in .tools/NAME.
+conda_packages() {
+  wheels rattler 'py-rattler==0.30.*'
+  once "$1" env PYTHONPATH="$tools/rattler" python3 scripts/conda_install.py "$tools/$1" "${@:2}"
+}
+
 # NVRTC and its headers, in .tools/cuda12 and .tools/cuda13.
 install_nvrtc() {
   wheels cuda12 nvidia-cuda-{nvrtc,runtime,cccl,nvcc}-cu12'==12.9.*'
@@ -32,9 +38,7 @@ install_nvrtc() {
 
 # Makes a recent lavapipe the only Vulkan adapter. The one in Debian 12 crashes on our SPIR-V.
 use_lavapipe() {
-  wheels rattler 'py-rattler==0.30.*'
-  once lavapipe env PYTHONPATH="$tools/rattler" \
-    python3 scripts/conda_install.py "$tools/lavapipe" 'mesa-lavapipe 26.2.*' 'libvulkan-loader 1.4.*'
+  conda_packages lavapipe 'mesa-lavapipe 26.2.*' 'libvulkan-loader 1.4.*'
   # Only the loader, and the runtimes that the driver needs, may shadow the system's libraries.
   mkdir -p "$tools/lavapipe/shadow"
   ln -sf ../lib/{libvulkan.so.1,libstdc++.so.6,libgcc_s.so.1} "$tools/lavapipe/shadow"
@@ -42,8 +46,12 @@ use_lavapipe() {
   export VK_DRIVER_FILES=$tools/lavapipe/share/vulkan/icd.d
 }
 
-# The linters, and what the scripts of bench/ import.
-use_python_tools() {
-  wheels python 'ruff==0.17.*' 'mypy==2.4.*' 'gguf==0.19.*' 'py-rattler==0.30.*'
-  export PYTHONPATH=$tools/python PATH=$tools/python/bin:$PATH
+# Puts a Python first on the path that has PyTorch for the CPU, the tools, and what the tests and scripts import.
+# PyTorch is conda-forge's, since PyPI's brings gigabytes of CUDA.
+use_python() {
+  conda_packages torch 'python 3.12.*' pip 'pytorch-cpu 2.13.*'
+  export PATH=$tools/torch/bin:$PATH
+  PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --only-binary :all: \
+    'maturin==1.17.*' 'pytest==9.2.*' 'ruff==0.17.*' 'mypy==2.4.*' 'transformers==5.27.*' 'gguf==0.19.*' \
+    'py-rattler==0.30.*' numpy
 }

@@ -1,0 +1,145 @@
+"""Opens devices, keeps plans, and runs them. A call with known layouts does no checking and no planning."""
+
+import functools
+import importlib.util
+import os
+import sys
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from . import _native
+from ._kernel import Kernel, Operand
+
+KEPT_PLANS = 1024
+MOST_ALIGNMENT = 16
+
+Layout = tuple[Sequence[int], Sequence[int], Any, Any, int]
+"""An array's shape, strides, type and device, and its address modulo `MOST_ALIGNMENT`."""
+
+
+class Library(Hashable, Protocol):
+    """What differs between PyTorch and NumPy. `like` is an array on the device that is meant."""
+
+    functions: Any
+
+    def run(self, kernel: Kernel, inputs: Sequence[Any], options: Any, /) -> Sequence[Any]:
+        """Gives the outputs, with anything for one that the call lacks. Inputs that it lacks are `None`, or cut off."""
+
+    def layout(self, array: Any, /) -> Any:
+        """Its `Layout`, or `None` for `None`."""
+
+    def address(self, array: Any, /) -> int: ...
+    def threads(self) -> int | None: ...
+    def stream(self, like: Any, /) -> tuple[int, Any]:
+        """The current stream, and zeros for the counters if it is capturing a graph."""
+
+    def dtype_name(self, dtype: Any, /) -> str: ...
+    def allocate(self, like: Any, operand: Operand, fill: float | None = None, /) -> Any: ...
+    def copy(self, array: Any, /) -> Any: ...
+    def cast(self, array: Any, dtype: str, /) -> Any: ...
+    def arange(self, like: Any, count: int, /) -> Any: ...
+    def seed(self, like: Any, /) -> Any: ...
+    def autocast_dtype(self, like: Any, /) -> str | None: ...
+    def needs_gradient(self, arrays: Sequence[Any], /) -> bool: ...
+    def readable(self, array: Any, /) -> Any:
+        """The contents as a NumPy array, or `None` if getting them would wait for a GPU or break a trace."""
+
+
+def _search_for_nvrtc() -> None:
+    wheels = importlib.util.find_spec("nvidia")
+    packages = (wheels and wheels.submodule_search_locations) or []
+    _native.search_for_nvrtc([*(Path(package).parent for package in packages), Path(sys.prefix)])
+
+
+@functools.cache
+def _open_cpu(threads: int | None) -> _native.Device:
+    return _native.Device.cpu(threads)
+
+
+@functools.cache
+def open_gpu(ordinal: int) -> _native.Device | None:
+    _search_for_nvrtc()
+    return _native.Device.cuda(ordinal)
+
+
+def open_device(name: str, threads: int | None) -> _native.Device:
+    kind, _, ordinal = name.partition(":")
+    if kind == "cpu":
+        return _open_cpu(threads)
+    if kind != "cuda":
+        raise ValueError(f"the device must be cpu or cuda, not {name}")
+    if (device := open_gpu(int(ordinal or 0))) is None:
+        raise RuntimeError(f"there is no NVIDIA GPU {name}")
+    return device
+
+
+class _Prepared(NamedTuple):
+    copied: Sequence[int]
+    """The inputs that must be copied first. If there are any, nothing else is filled in."""
+    outputs: Sequence[tuple[Operand | None, float | None]] = ()
+    plan: _native.Plan | None = None
+    scratch: Operand | None = None
+
+
+@functools.lru_cache(KEPT_PLANS)
+def _prepare(
+    library: Library, kernel: Kernel, options: Hashable, threads: int | None, *layouts: Layout | None
+) -> _Prepared:
+    given = {name: layout for name, layout in zip(kernel.inputs, layouts, strict=False) if layout}
+    inputs = {name: Operand(tuple(at[0]), tuple(at[1]), library.dtype_name(at[2])) for name, at in given.items()}
+    place = str(given[kernel.inputs[0]][3])
+    for name, (*_, other, _) in given.items():
+        if str(other) != place:
+            raise ValueError(f"`{name}` is on {other}, but `{kernel.inputs[0]}` is on {place}")
+    outputs = kernel.results(inputs, options)
+    operands = {**inputs, **outputs}
+    is_empty = any(0 in operand.shape for operand in operands.values())
+    is_filled = is_empty or kernel.skips_rows(inputs)
+    results = [(outputs.get(name), kernel.blanks.get(name, 0) if is_filled else None) for name in kernel.outputs]
+    if is_empty:
+        return _Prepared((), results)
+
+    device = open_device(place, threads)
+
+    def is_readable(name: str) -> bool:
+        is_placed = given[name][4] % device.alignment == 0 and min(inputs[name].strides, default=0) >= 0
+        return is_placed and kernel.takes(name, inputs[name], place != "cpu")
+
+    if copied := [index for index, name in enumerate(kernel.inputs) if name in given and not is_readable(name)]:
+        return _Prepared(copied)
+    lengths = [operands[name].span() if name in operands else 0 for name in kernel.inputs + kernel.outputs]
+    plan = kernel.plan(device, lengths, operands, options)
+    return _Prepared((), results, plan, Operand.dense([plan.scratch_bytes], "uint8") if plan.scratch_bytes else None)
+
+
+def launch(library: Library, kernel: Kernel, inputs: Sequence[Any], options: Hashable) -> list[Any]:
+    """Runs a kernel on real arrays, on their device's current stream."""
+    address, like = library.address, inputs[0]
+    copied, results, plan, scratch = _prepare(library, kernel, options, library.threads(), *map(library.layout, inputs))
+    if copied:
+        copies = [library.copy(array) if index in copied else array for index, array in enumerate(inputs)]
+        return launch(library, kernel, copies, options)
+    outputs, addresses = [], []
+    for array in inputs:
+        if array is not None:
+            addresses.append(address(array))
+    for operand, fill in results:
+        outputs.append(output := operand and library.allocate(like, operand, fill))
+        if operand:
+            addresses.append(address(output))
+    if plan is not None:
+        stream, zeros = library.stream(like)
+        room = scratch and library.allocate(like, scratch)
+        plan.run((stream, None if zeros is None else address(zeros), address(room) if scratch else None), addresses)
+    return outputs
+
+
+def _forget_devices() -> None:
+    """A forked child has none of its parent's threads, and cannot use its GPUs."""
+    for cache in (_prepare, _open_cpu, open_gpu):
+        cache.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_devices)

@@ -1,0 +1,90 @@
+"""The kernels that read packed weights."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from . import _native
+from ._arrays import library_of, registered
+from ._kernel import Backward, Kernel, Operand, Operands, expect
+
+MATRICES = ("weight", "second_weight", "third_weight")
+
+
+class Options(NamedTuple):
+    """One matrix is a matmul, two are gate and up, and three are Q, K and V."""
+
+    weight_types: str
+    """With commas between them."""
+    rows: int
+    kv_rows: int
+    """Those of the second and the third matrix."""
+    columns: int
+    epsilon: float | None = None
+    gelu: bool = False
+    head_dim: int = 0
+    rotary_dim: int = 0
+    interleaved: bool = False
+    gradient_dtype: str = "float32"
+
+
+def _results(operands: Operands, options: Options) -> Operands:
+    tokens = operands["input"].shape[:-1]
+    expect(operands, "input", "float32", (*tokens, options.columns))
+    expect(operands, "norm", "float32", [options.columns])
+    expect(operands, "bias", "float32", [options.rows + 2 * options.kv_rows])
+    expect(operands, "positions", "int32", tokens)
+    if "third_weight" not in operands:
+        return {"output": Operand.dense((*tokens, options.rows), "float32")}
+    widths = {"output": options.rows, "keys": options.kv_rows, "values": options.kv_rows}
+    dim = options.head_dim
+    return {name: Operand.dense((*tokens, width // dim, dim), "float32") for name, width in widths.items()}
+
+
+def _plan(device: _native.Device, lengths: list[int], operands: Operands, options: Options) -> _native.Plan:
+    return _native.plan_projection(
+        device, lengths, options, math.prod(operands["input"].shape[:-1]), "bias" in operands
+    )
+
+
+def _plan_dequantize(device: _native.Device, lengths: list[int], operands: Operands, options: Options) -> _native.Plan:
+    matrix = options.weight_types, options.rows, options.columns
+    return _native.plan_dequantize(device, lengths, matrix, math.prod(operands["indices"].shape))
+
+
+def dequantize(weight: Any, options: Options) -> Any:
+    library = library_of(weight, "weight")
+    return library.run(DEQUANTIZE, (weight, library.arange(weight, options.rows)), options)[0]
+
+
+def _gradients(backward: Backward) -> Mapping[str, Any]:
+    options, upstream = backward.options, backward.upstream[0]
+    if "," in options.weight_types:
+        raise NotImplementedError("FusedQKV and FusedGateUp have no gradient: train through QuantizedLinear instead")
+    cast = library_of(upstream, "the gradient").cast
+    weight = dequantize(backward.saved[0], options)
+    return {"input": (cast(upstream, options.gradient_dtype) @ cast(weight, options.gradient_dtype)).float()}
+
+
+PROJECT = registered(
+    Kernel(
+        "projection",
+        ("input", *MATRICES, "norm", "bias", "turns", "positions"),
+        ("output", "keys", "values"),
+        Options,
+        _results,
+        _plan,
+        saved=lambda inputs, outputs: inputs[1:2],
+        gradients=_gradients,
+    )
+)
+DEQUANTIZE = registered(
+    Kernel(
+        "dequantize",
+        ("weight", "indices"),
+        ("output",),
+        Options,
+        lambda operands, options: {"output": Operand.dense((*operands["indices"].shape, options.columns), "float32")},
+        _plan_dequantize,
+    )
+)

@@ -1,0 +1,207 @@
+"""PyTorch as a `Library`, and each kernel as a custom op.
+
+The dispatcher costs more than a small kernel does, so a call goes through it only when something is watching: a
+compiler, a tracer, a tensor subclass or a dispatch mode.
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from . import _native
+from ._kernel import ELEMENT_BYTES, Backward, Kernel, Operand
+from ._launch import MOST_ALIGNMENT, Layout, Library, launch
+
+functions: Any = torch
+_library: Library = sys.modules[__name__]
+_internal: Any = torch._C
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DTYPES = {name: getattr(torch, name) for name in (*ELEMENT_BYTES, "int64")}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_SCHEMA_TYPES = {
+    bool: "bool",
+    int: "SymInt",
+    str: "str",
+    int | None: "SymInt?",
+    float | None: "float?",
+    str | None: "str?",
+}
+
+address = torch.Tensor.data_ptr
+threads = torch.get_num_threads
+
+
+def is_watched() -> bool:
+    return bool(
+        torch.compiler.is_compiling()
+        or _internal._len_torch_dispatch_stack()
+        or _internal._are_functorch_transforms_active()
+        or _internal._is_tracing()
+    )
+
+
+def run(kernel: Kernel, inputs: Sequence[Any], options: Any) -> Sequence[Any]:
+    is_plain, has_gradient = not is_watched(), False
+    for tensor in inputs:
+        if tensor is not None:
+            if type(tensor) not in _PLAIN:
+                _require_tensors(kernel, inputs)
+                is_plain = False
+            has_gradient = has_gradient or tensor.requires_grad
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(kernel, inputs)
+    outputs: Sequence[Any]
+    if not is_plain or inputs[0].is_meta:
+        missing = [None] * (len(kernel.inputs) - len(inputs))
+        outputs = getattr(torch.ops.flashweld, kernel.name).default(*inputs, *missing, *options)
+        outputs = outputs if len(kernel.outputs) > 1 else [outputs]
+    elif has_gradient and torch.is_grad_enabled():
+        outputs = _apply(kernel, options, *inputs)
+    else:
+        outputs = launch(_library, kernel, inputs, options)
+    return outputs
+
+
+def _require_tensors(kernel: Kernel, inputs: Sequence[Any]) -> None:
+    for name, tensor in zip(kernel.inputs, inputs, strict=False):
+        if tensor is not None and not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"`{name}` must be a tensor, as `{kernel.inputs[0]}` is, not {type(tensor).__name__}")
+
+
+def _refuse_tangents(kernel: Kernel, inputs: Sequence[Any]) -> None:
+    for name, tensor in zip(kernel.inputs, inputs, strict=False):
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise NotImplementedError(f"`{name}` has a tangent, and flashweld has no forward-mode derivatives")
+
+
+def layout(tensor: Any) -> Layout | None:
+    if tensor is None:
+        return None
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % MOST_ALIGNMENT
+
+
+def stream(like: Any) -> tuple[int, Any]:
+    if not like.is_cuda:
+        return 0, None
+    # Graphs that were captured on one stream may be replayed on several at once, so they share no counters.
+    is_capturing = _internal._cuda_isCurrentStreamCapturing()
+    zeros = like.new_zeros(_native.RESIDENT_BYTES, dtype=torch.uint8) if is_capturing else None
+    return _internal._cuda_getCurrentRawStream(like.get_device()), zeros
+
+
+def dtype_name(dtype: Any) -> str:
+    return _NAMES[dtype] if dtype in _NAMES else str(dtype).removeprefix("torch.")
+
+
+def allocate(like: Any, operand: Operand, fill: float | None = None) -> Any:
+    shape, strides, dtype = operand
+    tensor = like.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])
+    return tensor if fill is None else tensor.fill_(fill)
+
+
+def copy(tensor: Any) -> Any:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def cast(tensor: Any, dtype: str) -> Any:
+    return tensor if tensor.dtype == _DTYPES[dtype] else tensor.to(_DTYPES[dtype])
+
+
+def arange(like: Any, count: int) -> Any:
+    return torch.arange(count, dtype=torch.int32, device=like.device)
+
+
+def seed(like: Any) -> Any:
+    """Drawn on the device, so it follows the generator through CUDA graphs and activation checkpointing."""
+    return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=like.device)
+
+
+def autocast_dtype(like: Any) -> str | None:
+    if not _internal._is_any_autocast_enabled() or like.is_meta or not torch.is_autocast_enabled(like.device.type):
+        return None
+    return dtype_name(torch.get_autocast_dtype(like.device.type))
+
+
+def needs_gradient(tensors: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+                return True
+    return False
+
+
+def readable(tensor: Any) -> Any:
+    return None if is_watched() or type(tensor) not in _PLAIN or not tensor.is_cpu else tensor.numpy(force=True)
+
+
+def _remember(context: Any, kernel: Kernel, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> None:
+    context.call = kernel, options, len(inputs)
+    context.save_for_backward(*kernel.saved(inputs, outputs))
+    context.set_materialize_grads(False)
+
+
+def _gradients(context: Any, needs: Sequence[bool], upstream: Sequence[Any]) -> list[Any]:
+    kernel, options, count = context.call
+    if kernel.gradients is None:
+        raise NotImplementedError(f"flashweld's {kernel.name} has no gradient")
+    if all(gradient is None for gradient in upstream):
+        return [None] * count
+    wanted = [name for name, is_needed in zip(kernel.inputs, needs, strict=False) if is_needed]
+    found = kernel.gradients(Backward(context.saved_tensors, upstream, wanted, options, run))
+    if missing := [name for name in wanted if name not in found]:
+        raise NotImplementedError(f"flashweld's {kernel.name} has no gradient for `{missing[0]}`")
+    return [found[name] if name in wanted else None for name in kernel.inputs[:count]]
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, kernel: Kernel, options: Any, *inputs: Any) -> tuple[Any, ...]:
+        outputs = launch(_library, kernel, inputs, options)
+        _remember(context, kernel, inputs, options, outputs)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(context: Any, *upstream: Any) -> tuple[Any, ...]:
+        return None, None, *_gradients(context, context.needs_input_grad[2:], upstream)
+
+
+# What `Function.apply` adds to this is for functorch, which takes the op instead.
+_apply: Any = super(torch.autograd.function._SingleLevelFunction, _Differentiable).apply
+
+
+def register(kernel: Kernel) -> None:
+    """Defines `torch.ops.flashweld.<name>`. An output that a call does not have is an empty tensor."""
+    count = len(kernel.inputs)
+
+    def split(arguments: Sequence[Any]) -> tuple[Sequence[Any], Any]:
+        return arguments[:count], kernel.options(*arguments[count:])
+
+    def complete(like: Any, outputs: Sequence[Any]) -> Any:
+        tensors = tuple(like.new_empty(0) if output is None else output for output in outputs)
+        return tensors if len(tensors) > 1 else tensors[0]
+
+    def compute(*arguments: Any) -> Any:
+        return complete(arguments[0], launch(_library, kernel, *split(arguments)))
+
+    def infer(*arguments: Any) -> Any:
+        tensors, options = split(arguments)
+        given = [(name, tensor) for name, tensor in zip(kernel.inputs, tensors, strict=True) if tensor is not None]
+        inputs = {name: Operand(tuple(at.shape), at.stride(), dtype_name(at.dtype)) for name, at in given}
+        like, results = tensors[0], kernel.results(inputs, options)
+        return complete(like, [allocate(like, results[name]) if name in results else None for name in kernel.outputs])
+
+    def remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _remember(ctx, kernel, *split(inputs), output if isinstance(output, tuple) else [output])
+
+    def differentiate(context: Any, *upstream: Any) -> tuple[Any, ...]:
+        return *_gradients(context, context.needs_input_grad, upstream), *[None] * len(kernel.options._fields)
+
+    parameters = [f"Tensor {kernel.inputs[0]}", *(f"Tensor? {name}" for name in kernel.inputs[1:])]
+    parameters += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in kernel.options.__annotations__.items()]
+    schema = f"({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(kernel.outputs))})"
+    op = torch.library.custom_op(f"flashweld::{kernel.name}", compute, mutates_args=(), schema=schema)
+    op.register_fake(infer)
+    op.register_autograd(differentiate, setup_context=remember)
