@@ -26,12 +26,17 @@ pub enum InstructionSet {
     Avx2,
     /// AVX-512 with VNNI.
     Avx512,
+    /// NEON with the dot product extension.
+    Neon,
+    /// NEON with the dot product and I8MM extensions.
+    NeonI8mm,
 }
 
 impl InstructionSet {
     /// Those that this processor has, the fastest first.
     pub fn available() -> Vec<Self> {
-        [Self::Avx512, Self::Avx2, Self::Plain].into_iter().filter(|set| set.planner().is_some()).collect()
+        let all = [Self::Avx512, Self::Avx2, Self::NeonI8mm, Self::Neon, Self::Plain];
+        all.into_iter().filter(|set| set.planner().is_some()).collect()
     }
 
     /// The fastest that this processor has.
@@ -46,8 +51,11 @@ impl InstructionSet {
             Self::Avx2 => Some(Box::new(simd::Avx2::detect()?)),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512 => Some(Box::new(simd::Avx512::detect()?)),
-            #[cfg(not(target_arch = "x86_64"))]
-            Self::Avx2 | Self::Avx512 => None,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => Some(Box::new(simd::Neon::<false>::detect()?)),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonI8mm => Some(Box::new((simd::Neon::<false>::detect()?, simd::Neon::<true>::detect()?))),
+            _ => None,
         }
     }
 }
@@ -58,6 +66,8 @@ impl fmt::Display for InstructionSet {
             Self::Plain => "plain",
             Self::Avx2 => "AVX2",
             Self::Avx512 => "AVX-512 VNNI",
+            Self::Neon => "NEON",
+            Self::NeonI8mm => "NEON I8MM",
         })
     }
 }

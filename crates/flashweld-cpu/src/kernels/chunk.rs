@@ -57,6 +57,8 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
         Layout::Codes { scales: Scales::TwoLevelAffineHalves, .. } => 6,
         layout => layout.code_planes(),
     };
+    /// Whether unpacked codes are signed bytes instead, which they are where that costs nothing and the set takes them.
+    pub const SIGNED: bool = S::SIGNED_DOTS && (Self::BITS == 8 || Self::LAYOUT.table().is_some());
     /// Float layouts have none, and never ask.
     pub const SCALES: Scales = match Self::LAYOUT {
         Layout::Codes { scales, .. } => scales,
@@ -122,7 +124,7 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
         [self.simd.widen_f16(cast(low)), self.simd.widen_f16(cast(high))]
     }
 
-    /// The four quads of one half of a group, as unsigned codes of [`Self::BITS`], a code to a byte.
+    /// The four quads of one half of a group, as codes of [`Self::BITS`], a code to a byte.
     #[inline(always)]
     pub fn codes(&self, group: usize, half: usize) -> [S::Ints; 4] {
         let first = 4 * half;
@@ -134,9 +136,9 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
         let (simd, (bits, low)) = (self.simd, const { (Self::LAYOUT.code_planes(), Self::LAYOUT.low_bits()) });
         let plane = self.code_plane(quad % low, group);
         if bits == 8 {
-            return simd.xor(plane, self.each_byte(0x80));
+            return if Self::SIGNED { plane } else { simd.xor(plane, self.each_byte(0x80)) };
         }
-        let mut codes = simd.and(simd.shift_right(plane, quad / low * low), self.each_byte((1 << low) - 1));
+        let mut codes = simd.byte_field(plane, quad / low * low, low);
         if bits > low {
             let (plane, at) = self.high_bits(group, quad);
             let moved = if at < low { simd.shift_left(plane, low - at) } else { simd.shift_right(plane, at - low) };
@@ -147,7 +149,7 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
             let scale = simd.and(simd.shift_right(scales, quad / 4 * 8), simd.splat_int(0xF));
             codes = simd.mul_shorts(codes, simd.or(scale, simd.shift_left(scale, 16)));
         }
-        match const { unsigned_table(Self::LAYOUT, Self::BITS) } {
+        match const { raised_table(Self::LAYOUT, if Self::SIGNED { None } else { Some(Self::BITS) }) } {
             Some(table) => simd.look_up(table, codes),
             None => codes,
         }
@@ -229,12 +231,13 @@ impl<'a, S: Simd, const TYPE: usize> Chunk<'a, S, TYPE> {
     }
 }
 
-/// A layout's table, moved up to the middle of the range of `bits`.
-const fn unsigned_table(layout: Layout, bits: usize) -> Option<[u8; 16]> {
+/// A layout's table, moved up to the middle of the range of `bits` if there are any.
+const fn raised_table(layout: Layout, bits: Option<usize>) -> Option<[u8; 16]> {
     let Some(values) = layout.table() else { return None };
+    let middle = if let Some(bits) = bits { 1 << (bits - 1) } else { 0 };
     let (mut table, mut index) = ([0; 16], 0);
     while index < 16 {
-        table[index] = (values[index] as u8).wrapping_add(1 << (bits - 1));
+        table[index] = (values[index] as u8).wrapping_add(middle);
         index += 1;
     }
     Some(table)

@@ -109,6 +109,17 @@ impl<S: Simd> Planner for S {
     }
 }
 
+/// I8MM helps only INT8 attention, so the other kernels are not compiled for it a second time.
+#[cfg(target_arch = "aarch64")]
+impl Planner for (crate::simd::Neon<false>, crate::simd::Neon<true>) {
+    fn plan(&self, op: &Op, threads: usize) -> Box<dyn Routine> {
+        match op {
+            Op::IntegerAttention(integer) => attention::plan_integer(self.1, integer, threads),
+            _ => self.0.plan(op, threads),
+        }
+    }
+}
+
 /// Calls `$function::<S, .., COUNT>` with a count from 1 to 4 as its last generic argument.
 macro_rules! with_count {
     ($count:expr, $function:ident::<$($generic:tt),*>($($argument:expr),*)) => {

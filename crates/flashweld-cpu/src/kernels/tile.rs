@@ -201,11 +201,15 @@ impl<S: Simd, const TYPE: usize> Chunk<'_, S, TYPE> {
             if half == 0 || Self::HALF_FACTORS {
                 // Starting from this takes the middle of their range from the codes.
                 let negated = if Self::HALF_FACTORS { block.negated_halves[half] } else { block.negated_total };
-                let negated = if Self::SCALES.has_minimum() { 0 } else { negated };
+                let negated = if Self::SCALES.has_minimum() || Self::SIGNED { 0 } else { negated };
                 dots[token] = [simd.shift_left(simd.splat_int(negated), Self::BITS - 1); TILES];
             }
         }
-        simd.dots(Self::BITS, &mut dots, codes, quads);
+        if Self::SIGNED {
+            simd.signed_dots(&mut dots, codes, quads);
+        } else {
+            simd.dots(Self::BITS, &mut dots, codes, quads);
+        }
         dots
     }
 

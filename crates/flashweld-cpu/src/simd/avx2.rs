@@ -59,13 +59,13 @@ impl Avx2 {
         codes: [&[Words; 4]; CODES],
         quads: [&[i32; 4]; QUADS],
     ) {
-        let (run, mask) = (if bits <= 5 { 4 } else { 2 }, self.splat_int(0x0101_0101 * ((1 << bits) - 1)));
+        let run = if bits <= 5 { 4 } else { 2 };
         for column in 0..CODES {
             let mut pairs = [self.splat_int(0); QUADS];
             for index in 0..4 {
                 let mut field = cast(codes[column][index]);
                 if let Some(shift) = shift {
-                    field = self.and(self.shift_right(field, shift), mask);
+                    field = self.byte_field(field, shift, bits);
                 }
                 for row in 0..QUADS {
                     pairs[row] = self.add_pairs(pairs[row], field, quads[row][index]);

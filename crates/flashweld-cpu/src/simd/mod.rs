@@ -8,6 +8,8 @@ mod avx2;
 mod avx512;
 #[cfg(target_arch = "x86_64")]
 mod avx512_bf16;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod plain;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -17,6 +19,8 @@ use std::f32::consts::LOG2_E;
 use bytemuck::Pod;
 use half::f16;
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::neon::Neon;
 pub(crate) use self::plain::Plain;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::{
@@ -50,6 +54,8 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     type Ints: Pod;
     /// The vectors that fit in registers.
     const REGISTERS: usize;
+    /// Whether the set has [`Simd::signed_dots`].
+    const SIGNED_DOTS: bool = false;
 
     /// Calls `body`, compiled with this set's instructions.
     fn vectorize<R>(self, body: impl FnOnce() -> R) -> R;
@@ -98,6 +104,16 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
         quads: [&[i32; 4]; QUADS],
     );
 
+    /// [`Simd::dots`] of codes that are signed bytes.
+    fn signed_dots<const CODES: usize, const QUADS: usize>(
+        self,
+        _sums: &mut [[Self::Ints; CODES]; QUADS],
+        _codes: [&[Words; 4]; CODES],
+        _quads: [&[i32; 4]; QUADS],
+    ) {
+        unreachable!("this set multiplies only unsigned codes")
+    }
+
     fn to_floats(self, a: Self::Ints) -> Self::Floats;
     /// Rounds ties to even. A lane that is NaN or out of range becomes any integer.
     fn round(self, a: Self::Floats) -> Self::Ints;
@@ -112,6 +128,12 @@ pub(crate) trait Simd: Copy + Send + Sync + 'static {
     fn unzip(self, a: Self::Ints) -> [[u16; LANES]; 2];
     /// Narrows lanes that are within the range of `i8`.
     fn narrow(self, a: Self::Ints) -> [i8; LANES];
+
+    /// The `bits` bits of each byte from bit `shift` on.
+    #[inline(always)]
+    fn byte_field(self, a: Self::Ints, shift: usize, bits: usize) -> Self::Ints {
+        self.and(self.shift_right(a, shift), self.splat_int(0x0101_0101 * ((1 << bits) - 1)))
+    }
 
     /// Makes the compiler compute such values in the order of the source, where another order would spill registers.
     #[inline(always)]
@@ -194,7 +216,7 @@ pub(crate) fn padded<T: Copy, const N: usize>(values: &[T], padding: T) -> [T; N
 pub(crate) enum Retention {
     #[default]
     Keep,
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only x86 prefetches so far"))]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "it is known to pay only on AMD's processors"))]
     Discard,
 }
 
@@ -221,7 +243,12 @@ impl Retention {
                 Self::Discard => _mm_prefetch::<_MM_HINT_NTA>(address.cast()),
             }
         }
-        #[cfg(not(target_arch = "x86_64"))]
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: every AArch64 processor has the instruction, and it never faults.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+        }
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let _ = address;
     }
 }
@@ -241,7 +268,7 @@ pub(crate) fn prefetch_range(address: usize, bytes: usize) {
 }
 
 /// Defines methods of an instruction set, each one expression of its intrinsics.
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! intrinsics {
     ($(fn $name:ident($($argument:ident: $type:ty),*) -> $output:ty $body:block)*) => {$(
         #[inline(always)]
@@ -251,5 +278,5 @@ macro_rules! intrinsics {
         }
     )*};
 }
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use intrinsics;

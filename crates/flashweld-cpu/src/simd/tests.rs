@@ -18,6 +18,11 @@ macro_rules! on_each_set {
                     crate::simd::Avx2::detect().map(super::$check);
                     crate::simd::Avx512::detect().map(super::$check);
                 }
+                #[cfg(target_arch = "aarch64")]
+                {
+                    crate::simd::Neon::<false>::detect().map(super::$check);
+                    crate::simd::Neon::<true>::detect().map(super::$check);
+                }
             })*
         }
     };
@@ -31,12 +36,18 @@ fn dots_never_saturate<S: Simd>(simd: S) {
         let largest = u8::MAX >> (8 - bits);
         let random = (from_fn(|at| mix(at as u32) as u8 & largest), from_fn(|at| mix(!at as u32) as i8));
         for (codes, factors) in [([largest; 256], [i8::MIN; 16]), ([largest; 256], [i8::MAX; 16]), random] {
-            let product =
-                |lane: usize, at: usize| i32::from(codes[at / 4 * 64 + lane * 4 + at % 4]) * i32::from(factors[at]);
-            let expected: [i32; LANES] = from_fn(|lane| 7 + (0..16).map(|at| product(lane, at)).sum::<i32>());
+            let expected = |values: [i32; 256]| -> Words {
+                let product = |lane: usize, at: usize| values[at / 4 * 64 + lane * 4 + at % 4] * i32::from(factors[at]);
+                from_fn(|lane| 7 + (0..16).map(|at| product(lane, at)).sum::<i32>())
+            };
             let mut actual = [[simd.splat_int(7)]];
             simd.dots(bits, &mut actual, [&cast(codes)], [&cast(factors)]);
-            assert_eq!(cast::<_, [i32; LANES]>(actual), expected, "{bits} bits");
+            assert_eq!(cast::<_, Words>(actual), expected(codes.map(i32::from)), "{bits} bits");
+            if S::SIGNED_DOTS {
+                let mut actual = [[simd.splat_int(7)]];
+                simd.signed_dots(&mut actual, [&cast(codes)], [&cast(factors)]);
+                assert_eq!(cast::<_, Words>(actual), expected(codes.map(|code| i32::from(code as i8))), "signed");
+            }
         }
     }
 }
@@ -65,6 +76,10 @@ fn lanes_keep_their_order<S: Simd>(simd: S) {
     assert_eq!(cast::<_, [u8; 64]>(simd.look_up(bytes, cast(indices))), indices.map(|index| bytes[usize::from(index)]));
 
     let words: [u32; LANES] = from_fn(|lane| mix(lane as u32));
+    for (shift, bits) in [(0, 4), (4, 4), (2, 2), (6, 2)] {
+        let fields = cast::<_, [u8; 64]>(words).map(|byte| byte >> shift & ((1 << bits) - 1));
+        assert_eq!(cast::<_, [u8; 64]>(simd.byte_field(cast(words), shift, bits)), fields);
+    }
     let [low, high] = simd.unzip(cast(words));
     let joined = simd.or(simd.widen_u16(low), simd.shift_left(simd.widen_u16(high), 16));
     assert_eq!(cast::<_, [u32; LANES]>(joined), words);
@@ -73,6 +88,7 @@ fn lanes_keep_their_order<S: Simd>(simd: S) {
 fn max_passes_over_nan<S: Simd>(simd: S) {
     let (nan, one) = (simd.splat(f32::NAN), simd.splat(1.0));
     assert_eq!([simd.lanes(simd.max(nan, one)), simd.lanes(simd.min(nan, one))], [[1.0; LANES]; 2]);
+    assert!([simd.max(one, nan), simd.min(one, nan)].into_iter().flat_map(|lanes| simd.lanes(lanes)).all(f32::is_nan));
 }
 
 fn exp_is_accurate<S: Simd>(simd: S) {
