@@ -47,6 +47,51 @@ fn table_on_vulkan() {
     }
 }
 
+/// Samples of the table that an emulator ends in a minute or two. `scripts/cross test` runs each on its own processor.
+#[cfg(target_arch = "aarch64")]
+mod emulated {
+    use super::*;
+
+    /// The families whose references take long.
+    const SLOW: [&str; 5] = ["flash:", "backward:", "quantized:", "decode:", "recode:"];
+
+    fn every(step: usize, wanted: impl Fn(&str) -> bool) -> Vec<Case> {
+        let is_kept = |case: &Case| wanted(case.name()) && !case.name().contains("past 2^31 elements");
+        cases().into_iter().filter(is_kept).step_by(step).collect()
+    }
+
+    fn is_slow(name: &str) -> bool {
+        SLOW.iter().any(|family| name.starts_with(family))
+    }
+
+    fn passes_with(instructions: InstructionSet, cases: &[Case]) {
+        assert_eq!(InstructionSet::best(), instructions);
+        let summary = passes(&Device::cpu(NonZeroUsize::new(2)).unwrap(), cases);
+        assert_eq!(summary.passed, cases.len().max(1), "{:?}", summary.not_applicable);
+    }
+
+    #[test]
+    #[ignore = "it needs a processor whose best set this is"]
+    fn neon() {
+        passes_with(InstructionSet::Neon, &every(3, |name| !is_slow(name)));
+        passes_with(InstructionSet::Neon, &every(16, is_slow));
+    }
+
+    #[test]
+    #[ignore = "it needs a processor whose best set this is"]
+    fn neon_i8mm() {
+        passes_with(InstructionSet::NeonI8mm, &every(8, |name| !is_slow(name)));
+        passes_with(InstructionSet::NeonI8mm, &every(3, |name| name.starts_with("quantized:")));
+    }
+
+    #[test]
+    #[ignore = "it needs a processor whose best set this is"]
+    fn plain() {
+        passes_with(InstructionSet::Plain, &every(19, |name| !is_slow(name)));
+        passes_with(InstructionSet::Plain, &every(50, is_slow));
+    }
+}
+
 #[test]
 fn names_are_unique() {
     let (cases, mut names) = (cases(), HashSet::new());
