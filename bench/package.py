@@ -5,19 +5,38 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import flashweld
 import torch
-from attention import DTYPES, GRAPH_SECONDS, ROOT, Line, Options, label, median_seconds, own_lines, row
+from attention import (
+    DTYPES,
+    FEWEST_SAMPLES,
+    GRAPH_SECONDS,
+    MOST_SAMPLES,
+    ROOT,
+    SAMPLING_SECONDS,
+    WARM_UP_SECONDS,
+    Line,
+    Options,
+    label,
+    median_seconds,
+    own_lines,
+    row,
+)
 
 # Batch, heads, queries, keys and head dimension.
 TINY_SHAPES = [(1, 1, 1, 1, 64), (1, 4, 16, 16, 64), (1, 8, 1, 128, 128)]
-TINY_CALLS, TINY_ROUNDS = 200, 15
+TINY_CALLS, TINY_ROUNDS = 100, 11
+# Length and head dimension.
+LARGE_SHAPES = [(4096, 64), (4096, 128), (16384, 128)]
+# A GPU slows down at its power limit, and Rust's figures come from bursts after a pause.
+PAUSE_SECONDS = 0.25
 
 
-def eager_seconds(call: Callable[[], object], calls: int, device: str) -> float:
+def host_seconds(call: Callable[[], object], calls: int, device: str) -> float:
     """The time of one of so many calls in a row, with no graph."""
     torch.get_device_module(device).synchronize()
     start = time.perf_counter()
@@ -27,32 +46,51 @@ def eager_seconds(call: Callable[[], object], calls: int, device: str) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def large_call(line: Line, device: str) -> Callable[[], Any]:
-    shape = line["batch"], line["length"], line["heads"], line["head_dim"]
-    place = {"device": device, "dtype": DTYPES[line["dtype"]], "requires_grad": line["backward"]}
-    q, k, v, upstream = (torch.randn(shape, **place) for _ in range(4))
-    if not line["backward"]:
-        return lambda: flashweld.flash_attn_func(q, k, v, causal=line["causal"])
+def eager_seconds(call: Callable[[], object], expected: float) -> float:
+    """The time of a call on a stream that is already busy, as it is in a model, sampled as Rust's graphs are."""
+    calls = math.ceil(GRAPH_SECONDS / expected)
+    samples = min(max(FEWEST_SAMPLES, math.ceil(SAMPLING_SECONDS / (calls * expected))), MOST_SAMPLES)
+    for _ in range(math.ceil(WARM_UP_SECONDS / expected)):
+        call()
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(samples + 1)]
+    marks[0].record()
+    for mark in marks[1:]:
+        for _ in range(calls):
+            call()
+        mark.record()
+    marks[-1].synchronize()
+    return float(statistics.median(start.elapsed_time(end) for start, end in pairwise(marks))) / 1e3 / calls
+
+
+def large_call(line: Line) -> Callable[[], Any]:
+    shape, dtype = (line["batch"], line["length"], line["heads"], line["head_dim"]), DTYPES[line["dtype"]]
+    q, k, v, upstream = (torch.randn(shape, device="cuda", dtype=dtype) for _ in range(4))
+    inputs = [tensor.requires_grad_(line["backward"]) for tensor in (q, k, v)]
     output = flashweld.flash_attn_func(q, k, v, causal=line["causal"])
-    return lambda: torch.autograd.grad(output, [q, k, v], upstream, retain_graph=True)
+    if line["backward"]:
+        return lambda: torch.autograd.grad(output, inputs, upstream, retain_graph=True)
+    return lambda: flashweld.flash_attn_func(q, k, v, causal=line["causal"])
 
 
-def show_large(program: Path, device: str) -> None:
-    row("µs", ["Rust", "eager", "graph", "eager ÷", "graph ÷"])
-    cells: list[Options] = [{"length": 2048, "batch": 1, "heads": 8}]
-    if device == "cuda":
-        cells = [{"length": length, "head-dim": dim} for dim in (64, 128) for length in (4096, 16384)]
-    for passes in ({}, {"backward": True}):
-        for cell in cells:
-            lines, failure = own_lines(program, {"device": device, "causal": "no,yes", **cell, **passes})
+def show_large(program: Path) -> None:
+    row("µs, and over Rust's", ["Rust", "eager", "graph", "eager", "graph"])
+    for name, passes in [("forward", {}), ("backward", {"backward": True})]:
+        ratios = []
+        for length, dim in LARGE_SHAPES:
+            cell: Options = {"device": "cuda", "causal": "no,yes", "length": length, "head-dim": dim, **passes}
+            lines, failure = own_lines(program, cell)
             if failure:
                 raise SystemExit(f"error: flashweld {failure}")
             for line in lines:
-                call, rust = large_call(line, device), line["us"]
-                graph = 1e6 * median_seconds(call, device == "cuda")
-                calls = math.ceil(GRAPH_SECONDS * 1e6 / rust)
-                eager = 1e6 * statistics.median(eager_seconds(call, calls, device) for _ in range(9))
-                row(label(line) + " backward" * line["backward"], [rust, eager, graph, eager / rust, graph / rust])
+                call, rust = large_call(line), line["us"]
+                call()
+                time.sleep(PAUSE_SECONDS)
+                eager = 1e6 * eager_seconds(call, rust / 1e6)
+                time.sleep(PAUSE_SECONDS)
+                graph = 1e6 * median_seconds(call, on_gpu=True)
+                ratios.append((eager / rust, graph / rust))
+                row(f"{label(line)} {name}", [rust, eager, graph, *ratios[-1]])
+        row(f"geometric mean, {name}", ["", "", "", *map(statistics.geometric_mean, zip(*ratios, strict=True))])
 
 
 def tiny_call(attend: Callable[..., torch.Tensor], inputs: list[torch.Tensor], mode: str) -> Callable[[], Any]:
@@ -71,25 +109,27 @@ def show_tiny(device: str) -> None:
             sizes = [(batch, heads, tokens, dim) for tokens in (queries, keys, keys)]
             inputs = [torch.randn(size, device=device, dtype=torch.bfloat16) for size in sizes]
             calls = [tiny_call(function, inputs, mode) for function in functions]
-            rounds = [[eager_seconds(call, TINY_CALLS, device) for call in calls] for _ in range(TINY_ROUNDS)]
+            rounds = [[host_seconds(call, TINY_CALLS, device) for call in calls] for _ in range(TINY_ROUNDS)]
             own, peer = (1e6 * statistics.median(times) for times in zip(*rounds, strict=True))
             row(f"{' × '.join(map(str, shape))}, {mode}", [own, peer, own - peer])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("section", choices=["large", "tiny"])
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("sections", nargs="+", choices=["large", "tiny"])
     parser.add_argument("--flashweld", type=Path, default=ROOT / "target/release/flashweld")
     args = parser.parse_args()
-    if args.device == "cuda":
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda":
         # A graph cannot capture the default stream.
         torch.cuda.set_stream(torch.cuda.Stream())
-    print(f"PyTorch {torch.__version__}, on {args.device}")
-    if args.section == "large":
-        show_large(args.flashweld.resolve(), args.device)
-    else:
-        show_tiny(args.device)
+    elif "large" in args.sections:
+        parser.error("PyTorch finds no GPU, and only `tiny` runs without one")
+    print(f"PyTorch {torch.__version__}, on {device}")
+    if "tiny" in args.sections:
+        show_tiny(device)
+    if "large" in args.sections:
+        show_large(args.flashweld.resolve())
 
 
 if __name__ == "__main__":

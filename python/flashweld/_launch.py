@@ -36,6 +36,9 @@ class Library(Hashable, Protocol):
 
     def dtype_name(self, dtype: Any, /) -> str: ...
     def allocate(self, like: Any, operand: Operand, fill: float | None = None, /) -> Any: ...
+    def allocate_quickly(self, like: Any, operand: Operand, fill: float | None = None, /) -> Any:
+        """The same for a real array, where no tracer needs to see it."""
+
     def copy(self, array: Any, /) -> Any: ...
     def cast(self, array: Any, dtype: str, /) -> Any: ...
     def arange(self, like: Any, count: int, /) -> Any: ...
@@ -125,12 +128,12 @@ def launch(library: Library, kernel: Kernel, inputs: Sequence[Any], options: Has
         if array is not None:
             addresses.append(address(array))
     for operand, fill in results:
-        outputs.append(output := operand and library.allocate(like, operand, fill))
+        outputs.append(output := operand and library.allocate_quickly(like, operand, fill))
         if operand:
             addresses.append(address(output))
     if plan is not None:
         stream, zeros = library.stream(like)
-        room = scratch and library.allocate(like, scratch)
+        room = scratch and library.allocate_quickly(like, scratch)
         plan.run((stream, None if zeros is None else address(zeros), address(room) if scratch else None), addresses)
     return outputs
 

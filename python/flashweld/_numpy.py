@@ -55,6 +55,9 @@ def allocate(like: Any, operand: Operand, fill: float | None = None) -> Any:
     return array
 
 
+allocate_quickly = allocate
+
+
 def copy(array: Any) -> Any:
     return np.array(array, order="C")
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from flashweld import _torch
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -38,10 +39,10 @@ def fresh_compiler_cache(tmp_path_factory):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fills new tensors with NaN, so that an element which no kernel writes is noticed."""
-    allocate = torch.Tensor.new_empty_strided
+    allocate = _torch.allocate_quickly
 
-    def allocate_poisoned(*arguments, **keywords):
-        tensor = allocate(*arguments, **keywords)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
+    def allocate_poisoned(like, operand, fill=None):
+        tensor = allocate(like, operand, fill)
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF) if fill is None else tensor
 
-    monkeypatch.setattr(torch.Tensor, "new_empty_strided", allocate_poisoned)
+    monkeypatch.setattr(_torch, "allocate_quickly", allocate_poisoned)

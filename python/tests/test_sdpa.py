@@ -112,6 +112,15 @@ def test_views_of_a_fused_projection_are_not_copied(device, monkeypatch):
     assert_same_gradients([found], [exact(*inputs)], [fused], fused.dtype)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_long_sequences_have_pytorch_s_gradients(is_causal):
+    inputs = random([(2, 8, 4096, 128)] * 3, "cuda", torch.bfloat16, requires_grad=True)
+    found, expected = (each(*inputs, is_causal=is_causal) for each in (scaled_dot_product_attention, exact))
+    assert_close(found, expected)
+    assert_same_gradients([found], [expected], inputs, torch.bfloat16)
+
+
 def test_dropout_follows_the_generator_and_its_gradient_the_same_pattern(device):
     query, key = random([(2, 2, 64, 64)] * 2, device, requires_grad=True)
     value = torch.eye(64, device=device).expand(2, 2, 64, 64)
