@@ -1,6 +1,7 @@
 //! Progress on stderr. Bars are drawn only on a terminal, and are cleared when they are dropped.
 
 use std::{
+    io::{IsTerminal, stderr},
     sync::{
         LazyLock, Once,
         mpsc::{self, RecvTimeoutError, Sender},
@@ -46,9 +47,18 @@ pub fn byte_progress() -> impl FnMut(Progress<'_>) {
     }
 }
 
+/// A bar that appears only if its work lasts, so that quick work does not flicker.
 fn styled(template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template).expect("the template is valid");
-    BARS.add(ProgressBar::no_length().with_style(style).with_finish(ProgressFinish::AndClear))
+    let bar = ProgressBar::hidden().with_style(style).with_finish(ProgressFinish::AndClear);
+    if stderr().is_terminal() {
+        let waiting = bar.downgrade();
+        thread::spawn(move || {
+            thread::sleep(PATIENCE / 2);
+            waiting.upgrade().into_iter().for_each(|bar| BARS.add(bar).tick());
+        });
+    }
+    bar
 }
 
 /// Lives while kernels may be planned. If a GPU spends more than a moment compiling them, it says so.

@@ -124,7 +124,7 @@ impl Job<'_> {
     /// Opens the device and loads the weights while another thread builds the tokenizer and tries the prompt. If that
     /// fails, the command ends without waiting for the weights.
     fn load(&self, device: &device::Options, path: &Path, checkpoint: &Checkpoint) -> Result<(Device, TextModel)> {
-        let (quantization, mut bar) = (self.args.loading.quantize, Some(byte_progress()));
+        let quantization = self.args.loading.quantize;
         thread::scope(|scope| {
             let (worker, device) = (scope.spawn(|| self.open_tokenizer(path)), device.open()?);
             if device.info().kind != DeviceKind::Cpu {
@@ -134,7 +134,7 @@ impl Job<'_> {
                     Model::load_for(&device, checkpoint, quantization, (&self.options, tokens), &mut byte_progress())?;
                 return Ok((device, TextModel { model, tokenizer }));
             }
-            let (mut worker, mut built) = (Some(worker), None);
+            let (mut worker, mut built, mut bar) = (Some(worker), None, Some(byte_progress()));
             let model = Model::load(&device, checkpoint, quantization, &mut |progress| {
                 bar.iter_mut().for_each(|show| show(progress));
                 match worker.take_if(|worker| worker.is_finished()).map(join) {

@@ -282,12 +282,14 @@ fn check_model_passes_a_good_model_and_fails_on_nan() {
     assert_eq!(stdout.lines().filter(|line| line.starts_with("ok ")).count(), 19, "{stdout}");
     assert!(stdout.contains("8 a step of 1 layers, 5 a layer") && stdout.contains("1000 of 1000"), "{stdout}");
 
-    // Only one logit of each token is NaN, so steps still draw.
+    // Only one logit of each token is NaN.
     let mut rows = tiny.tensors["output.weight"].floats();
     rows[0] = f32::NAN;
     tiny.tensors.insert("output.weight".into(), Tensor::new(WeightType::F32, &[vocabulary::SIZE, QWEN2.hidden], &rows));
-    let output = Folder::with(&tiny).command("check model tiny.gguf --replays 1 --sequences 2").output().unwrap();
-    assert!(output.status.code() == Some(1) && output.stdout.starts_with(b"FAIL prompt chunks"), "{output:?}");
+    let folder = Folder::with(&tiny);
+    for line in ["check model tiny.gguf --replays 1 --sequences 2", "run tiny.gguf hello"] {
+        folder.assert_refuses(line, "logits are not numbers");
+    }
 }
 
 #[cfg(feature = "wgpu")]
