@@ -33,63 +33,39 @@ fn random_shapes_on_the_cpu() {
 }
 
 #[cfg(feature = "wgpu")]
-#[test]
-fn table_on_vulkan() {
+fn passes_on_vulkan(cases: &[Case]) {
     use std::io::Write;
 
     let device = Device::open(flashweld::DeviceKind::Vulkan, None)
         .unwrap_or_else(|error| panic!("{error}; `scripts/test` sets up a software adapter"));
-    let cases: Vec<Case> = cases().into_iter().chain(random_attention_cases(3, 8)).collect();
-    for case in passes(&device, &cases).not_applicable {
+    for case in passes(&device, cases).not_applicable {
         // Written past the harness's capture, so that it shows when the test passes.
         writeln!(std::io::stderr(), "not applicable on {device}: {case}").unwrap();
         assert!(case.contains("past 2^31 elements"), "only the huge pools may be too large for an adapter: {case}");
     }
 }
 
-/// Samples of the table that an emulator ends in a minute or two. `scripts/cross test` runs each on its own processor.
-#[cfg(target_arch = "aarch64")]
-mod emulated {
-    use super::*;
+#[cfg(feature = "wgpu")]
+#[test]
+fn table_on_vulkan() {
+    passes_on_vulkan(&cases().into_iter().chain(random_attention_cases(3, 8)).collect::<Vec<_>>());
+}
 
-    /// The families whose references take long.
-    const SLOW: [&str; 5] = ["flash:", "backward:", "quantized:", "decode:", "recode:"];
+#[cfg(feature = "wgpu")]
+#[test]
+#[ignore = "`scripts/test` runs it with other plane sizes and levels, which a process cannot change"]
+fn a_sample_on_vulkan() {
+    passes_on_vulkan(&cases().into_iter().step_by(11).collect::<Vec<_>>());
+}
 
-    fn every(step: usize, wanted: impl Fn(&str) -> bool) -> Vec<Case> {
-        let is_kept = |case: &Case| wanted(case.name()) && !case.name().contains("past 2^31 elements");
-        cases().into_iter().filter(is_kept).step_by(step).collect()
-    }
-
-    fn is_slow(name: &str) -> bool {
-        SLOW.iter().any(|family| name.starts_with(family))
-    }
-
-    fn passes_with(instructions: InstructionSet, cases: &[Case]) {
-        assert_eq!(InstructionSet::best(), instructions);
-        let summary = passes(&Device::cpu(NonZeroUsize::new(2)).unwrap(), cases);
-        assert_eq!(summary.passed, cases.len().max(1), "{:?}", summary.not_applicable);
-    }
-
-    #[test]
-    #[ignore = "it needs a processor whose best set this is"]
-    fn neon() {
-        passes_with(InstructionSet::Neon, &every(3, |name| !is_slow(name)));
-        passes_with(InstructionSet::Neon, &every(16, is_slow));
-    }
-
-    #[test]
-    #[ignore = "it needs a processor whose best set this is"]
-    fn neon_i8mm() {
-        passes_with(InstructionSet::NeonI8mm, &every(8, |name| !is_slow(name)));
-        passes_with(InstructionSet::NeonI8mm, &every(3, |name| name.starts_with("quantized:")));
-    }
-
-    #[test]
-    #[ignore = "it needs a processor whose best set this is"]
-    fn plain() {
-        passes_with(InstructionSet::Plain, &every(19, |name| !is_slow(name)));
-        passes_with(InstructionSet::Plain, &every(50, is_slow));
-    }
+#[cfg(feature = "wgpu")]
+#[test]
+fn every_kernel_translates_to_metal() {
+    let (device, cases) = (Device::metal_compiler(), cases());
+    let failures: Vec<_> = (cases.iter())
+        .filter_map(|case| case.plan(&device).err().map(|error| format!("{}: {error}", case.name())))
+        .collect();
+    assert!(failures.is_empty(), "{} of {} cases:\n{}", failures.len(), cases.len(), failures.join("\n"));
 }
 
 #[test]

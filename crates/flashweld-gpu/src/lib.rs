@@ -12,6 +12,7 @@ mod planned;
 #[cfg(feature = "wgpu")]
 pub mod portable;
 pub mod schedule;
+mod staging;
 mod target;
 
 pub use target::{Cooperative, Target};

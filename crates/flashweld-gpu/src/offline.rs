@@ -26,7 +26,11 @@ pub(crate) struct Offline {
 }
 
 impl Offline {
-    pub fn open(info: DeviceInfo, target: Target, compile: impl Fn(&dyn Program) -> Result<()> + Send + Sync + 'static) -> Arc<dyn Backend> {
+    pub fn open(
+        info: DeviceInfo,
+        target: Target,
+        compile: impl Fn(&dyn Program) -> Result<()> + Send + Sync + 'static,
+    ) -> Arc<dyn Backend> {
         Arc::new(Self { info, target, compile: Box::new(compile), kernels: Kernels::default() })
     }
 

@@ -1,5 +1,7 @@
 //! From a program to an image that the driver can load, through the disk cache.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use flashweld_core::{Error, Result};
 
 use super::{
@@ -19,6 +21,8 @@ pub(super) struct Compiler {
     cache: Option<Cache>,
     /// Whether a kernel that ptxas has slowed down is an error.
     pub strict: bool,
+    /// The kernels that the cache did not have.
+    pub compilations: AtomicUsize,
 }
 
 pub(super) struct Compiled {
@@ -36,7 +40,7 @@ impl Compiler {
             Some(&older) if older < capability => format!("compute_{older}"),
             _ => format!("sm_{capability}"),
         };
-        Self { toolkit, architecture, cache: Cache::for_user(), strict: false }
+        Self { toolkit, architecture, cache: Cache::for_user(), strict: false, compilations: AtomicUsize::new(0) }
     }
 
     /// Whether NVRTC makes the GPU's own code, not PTX for the driver to finish.
@@ -51,6 +55,7 @@ impl Compiler {
         if let Some(image) = self.cache.as_ref().and_then(|cache| cache.get(&key)) {
             return Ok(Compiled { source, image });
         }
+        self.compilations.fetch_add(1, Ordering::Relaxed);
         options.extend(self.toolkit.includes.iter().map(|folder| format!("--include-path={}", folder.display())));
         let refuse = |log| Error::Compile { kernel: program.name().into(), log };
         let (image, remarks) = self.toolkit.nvrtc.compile(&source.text, &options, self.knows_gpu()).map_err(refuse)?;

@@ -119,6 +119,13 @@ impl Context {
         unsafe { call!(cuCtxPushCurrent_v2(self.handle)) }.map(|()| Current(()))
     }
 
+    /// The free bytes, and all of them.
+    pub fn memory(&self) -> Result<[usize; 2]> {
+        let (_current, mut free, mut total) = (self.enter()?, 0, 0);
+        // SAFETY: each pointer is to a local.
+        unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| [free, total])
+    }
+
     /// Frees something in this context. A failure means that the context is lost, and everything in it too.
     pub fn release(&self, free: impl FnOnce() -> CUresult) {
         if let Ok(_current) = self.enter() {
@@ -146,20 +153,16 @@ const PER_THREAD_STREAM: sys::CUstream = 2 as sys::CUstream;
 impl Allocation {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         let _current = context.enter()?;
-        let (mut address, mut free, mut total) = (0, 0, 0);
-        // SAFETY: each pointer is to a local.
-        unsafe {
-            call!(cuMemGetInfo_v2(&mut free, &mut total))?;
-            let status = if bytes > total {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY
-            } else {
-                sys::cuMemAlloc_v2(&mut address, bytes.max(1))
-            };
-            if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        let status = unsafe { sys::cuMemAlloc_v2(&mut address, bytes.max(1)) };
+        if status != CUresult::CUDA_SUCCESS {
+            let [free, total] = context.memory()?;
+            if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY || bytes > total {
                 return Err(Error::OutOfMemory { device: context.name.clone(), requested: bytes, free: Some(free) });
             }
-            check("cuMemAlloc", status)?;
         }
+        check("cuMemAlloc", status)?;
         Ok(Self { context: context.clone(), address })
     }
 

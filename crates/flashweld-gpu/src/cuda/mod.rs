@@ -9,7 +9,11 @@ mod queue;
 mod source;
 mod toolkit;
 
-use std::{env, ffi::OsString, sync::Arc};
+use std::{
+    env,
+    ffi::OsString,
+    sync::{Arc, atomic::Ordering},
+};
 
 use flashweld_core::{
     Error, Result,
@@ -17,18 +21,19 @@ use flashweld_core::{
     op::{MatmulKernel, Op, Projection},
 };
 
+pub use self::toolkit::Wheels;
 use self::{
     compiler::Compiler,
     driver::{Allocation, Context, Function},
     queue::{CudaQueue, PinnedMailbox},
     toolkit::Toolkit,
 };
-pub use self::toolkit::Wheels;
 use crate::{
- offline::Offline,
     Target,
+    offline::Offline,
     planned::Kernels,
     schedule::{Schedule, matmul_kernels},
+    staging::Staging,
 };
 
 /// Forces a lower level of hardware than the GPU has: `bulk`, `mma` or `portable`.
@@ -76,12 +81,21 @@ pub struct Cuda {
     info: DeviceInfo,
     target: Target,
     compiler: Compiler,
+    staging: Staging,
     kernels: Kernels<Arc<Function>>,
 }
 
 /// What kernels may assume of a GPU of this compute capability.
 fn target_of(capability: u32, processors: usize, shared_bytes: usize) -> Target {
-    Target { plane: 32, processors, shared_bytes, max_units: 1024, cuda: Some(capability), cooperative: None, buffer_bytes: usize::MAX }
+    Target {
+        plane: 32,
+        processors,
+        shared_bytes,
+        max_units: 1024,
+        cuda: Some(capability),
+        cooperative: None,
+        buffer_bytes: usize::MAX,
+    }
 }
 
 /// The most shared memory that a cube has on the smallest GPU of this compute capability.
@@ -121,7 +135,7 @@ impl Cuda {
             name += &format!(", run as sm_{capability}");
         }
         let info = DeviceInfo { kind: DeviceKind::Cuda, name, alignment: ALIGNMENT, max_buffer_bytes: None };
-        Ok(Self { context, info, target, compiler, kernels: Kernels::default() })
+        Ok(Self { context, info, target, compiler, kernels: Kernels::default(), staging: Staging::default() })
     }
 
     /// What kernels may assume of it.
@@ -143,6 +157,14 @@ impl Backend for Cuda {
         &self.info
     }
 
+    fn free_bytes(&self) -> Option<usize> {
+        self.context.memory().ok().map(|[free, _]| free)
+    }
+
+    fn compilations(&self) -> usize {
+        self.compiler.compilations.load(Ordering::Relaxed)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {
         let allocation = Allocation::new(&self.context, bytes)?;
         allocation.clear(bytes)?;
@@ -151,9 +173,10 @@ impl Backend for Cuda {
 
     fn upload(&self, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>> {
         let allocation = Allocation::new(&self.context, bytes)?;
-        let mut contents = vec![0; bytes];
-        fill(&mut contents);
-        allocation.fill(&contents)?;
+        self.staging.with_zeros(bytes, |contents| {
+            fill(contents);
+            allocation.fill(contents)
+        })?;
         Ok(Arc::new(allocation))
     }
 

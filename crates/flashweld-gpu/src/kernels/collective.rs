@@ -25,8 +25,11 @@ pub fn cube_index(#[comptime] target: Target) -> usize {
         CUBE_POS_X as usize
     } else {
         let index = CUBE_POS_Y as usize * GRID_WIDTH + CUBE_POS_X as usize;
-        if index >= setting(Setting::Cubes) as usize {
-            terminate!();
+        // Settings are a load away, which a grid that is not folded need not wait for.
+        if CUBE_POS_Y > 0 {
+            if index >= setting(Setting::Cubes) as usize {
+                terminate!();
+            }
         }
         index
     }

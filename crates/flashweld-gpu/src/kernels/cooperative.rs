@@ -8,15 +8,84 @@ use cubecl::{
     prelude::*,
 };
 
-use super::F2;
+use super::{F2, U4, collective::vector2};
 use crate::Cooperative;
 
 /// Four 16-bit elements.
-pub type Quad<T> = Vector<T, Const<4>>;
+type Quad<T> = Vector<T, Const<4>>;
 
-/// The quads from one row of a tile to the next. The padding spreads the rows over the banks.
-pub const fn row_quads(columns: usize) -> usize {
-    columns / 4 + 2
+/// The quads from one row of a panel to the next. The padding spreads the rows over the banks.
+const fn row_quads(width: usize) -> usize {
+    width / 4 + 2
+}
+
+pub const fn panel_bytes(rows: usize, width: usize) -> usize {
+    8 * rows * row_quads(width)
+}
+
+/// An operand in shared memory.
+#[derive(CubeType)]
+pub struct Panel<T: Float> {
+    quads: Shared<[Quad<T>]>,
+    #[cube(comptime)]
+    width: usize,
+    #[cube(comptime)]
+    shape: Cooperative,
+}
+
+#[cube]
+impl<T: Float> Panel<T> {
+    pub fn new(#[comptime] rows: usize, #[comptime] width: usize, #[comptime] shape: Cooperative) -> Panel<T> {
+        Panel::<T> {
+            quads: Shared::<[Quad<T>]>::new_aligned_slice(comptime![rows * row_quads(width)], 16usize),
+            width,
+            shape,
+        }
+    }
+
+    /// Puts eight elements in it, as the `vector`-th eight of a row.
+    pub fn store(&mut self, row: usize, vector: usize, words: U4) {
+        let at = row * comptime![row_quads(self.width)] + 2 * vector;
+        self.quads[at] = Quad::<T>::reinterpret(vector2::<u32>(words.extract(0usize), words.extract(1usize)));
+        self.quads[at + 1] = Quad::<T>::reinterpret(vector2::<u32>(words.extract(2usize), words.extract(3usize)));
+    }
+
+    /// The fragment whose corner is at a row and a column.
+    fn load(
+        &self,
+        row: usize,
+        column: usize,
+        #[comptime] ident: MatrixIdent,
+        #[comptime] layout: MatrixLayout,
+    ) -> Matrix<T> {
+        let (stride, mut fragment) =
+            (comptime![row_quads(self.width)], zeros::<T>(ident, layout, comptime![self.shape]));
+        cmma::load(
+            &mut fragment,
+            &self.quads[row * stride + column / 4..self.quads.len()],
+            comptime![4 * stride as u32],
+        );
+        fragment
+    }
+
+    /// Adds the left operands of `rows` from `first_row`, at a column.
+    pub fn load_lefts(
+        &self,
+        lefts: &mut Sequence<Matrix<T>>,
+        first_row: usize,
+        #[comptime] rows: usize,
+        #[comptime] column: usize,
+    ) {
+        #[unroll]
+        for down in 0..comptime![rows / self.shape.rows] {
+            lefts.push(self.load(
+                first_row + comptime![down * self.shape.rows],
+                column.runtime(),
+                MatrixIdent::A,
+                MatrixLayout::RowMajor,
+            ));
+        }
+    }
 }
 
 #[cube]
@@ -25,32 +94,12 @@ pub fn slot() -> usize {
 }
 
 #[cube]
-fn zeros<T: Float>(#[comptime] ident: MatrixIdent, #[comptime] layout: MatrixLayout, #[comptime] shape: Cooperative) -> Matrix<T> {
-    Matrix::<T>::from_value(ident, shape.rows, shape.columns, shape.depth, layout, T::new(0.0f32))
-}
-
-/// A fragment of a left operand, whose corner is at a row and a column of a tile that is `width` wide.
-#[cube]
-pub fn load_left<T: Float>(
-    tile: &[Quad<T>],
-    row: usize,
-    #[comptime] column: usize,
-    #[comptime] width: usize,
+fn zeros<T: Float>(
+    #[comptime] ident: MatrixIdent,
+    #[comptime] layout: MatrixLayout,
     #[comptime] shape: Cooperative,
 ) -> Matrix<T> {
-    let (stride, mut fragment) = (comptime![row_quads(width)], zeros::<T>(MatrixIdent::A, MatrixLayout::RowMajor, shape));
-    cmma::load(&mut fragment, &tile[row * stride + comptime![column / 4]..tile.len()], comptime![4 * stride as u32]);
-    fragment
-}
-
-/// Where a right operand is in its tile.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Right {
-    pub width: usize,
-    /// Whether the tile has a row for each column of the sums.
-    pub transposed: bool,
-    /// The depth at which the step starts.
-    pub depth: usize,
+    Matrix::<T>::from_value(ident, shape.rows, shape.columns, shape.depth, layout, T::from_int(0))
 }
 
 /// A slot's sums.
@@ -78,19 +127,40 @@ impl Sums {
     }
 
     /// Writes the fragment at `down` and `across` to rows of `stride` pairs, with its corner at pair `start`.
-    pub fn store(&self, pairs: &mut [F2], start: usize, stride: usize, #[comptime] down: usize, #[comptime] across: usize) {
+    pub fn store(
+        &self,
+        pairs: &mut [F2],
+        start: usize,
+        stride: usize,
+        #[comptime] down: usize,
+        #[comptime] across: usize,
+    ) {
         let (fragment, end) = (self.fragments.index(comptime![down * self.across + across]), pairs.len());
         cmma::store(&mut pairs[start..end], fragment, 2 * stride as u32, MatrixLayout::RowMajor);
     }
 
     /// The inverse of [`Sums::store`].
-    pub fn load(&mut self, pairs: &[F2], start: usize, stride: usize, #[comptime] down: usize, #[comptime] across: usize) {
+    pub fn load(
+        &mut self,
+        pairs: &[F2],
+        start: usize,
+        stride: usize,
+        #[comptime] down: usize,
+        #[comptime] across: usize,
+    ) {
         let fragment = self.fragments.index_mut(comptime![down * self.across + across]);
         cmma::load_with_layout(fragment, &pairs[start..pairs.len()], 2 * stride as u32, MatrixLayout::RowMajor);
     }
 
     /// Writes `count` columns of fragments, from the `first`-th, with their corner at pair `start`.
-    pub fn store_columns(&self, pairs: &mut [F2], start: usize, stride: usize, #[comptime] first: usize, #[comptime] count: usize) {
+    pub fn store_columns(
+        &self,
+        pairs: &mut [F2],
+        start: usize,
+        stride: usize,
+        #[comptime] first: usize,
+        #[comptime] count: usize,
+    ) {
         #[unroll]
         for index in 0..comptime![self.down * count] {
             let (down, across) = comptime![(index / count, index % count)];
@@ -99,7 +169,14 @@ impl Sums {
     }
 
     /// The inverse of [`Sums::store_columns`].
-    pub fn load_columns(&mut self, pairs: &[F2], start: usize, stride: usize, #[comptime] first: usize, #[comptime] count: usize) {
+    pub fn load_columns(
+        &mut self,
+        pairs: &[F2],
+        start: usize,
+        stride: usize,
+        #[comptime] first: usize,
+        #[comptime] count: usize,
+    ) {
         #[unroll]
         for index in 0..comptime![self.down * count] {
             let (down, across) = comptime![(index / count, index % count)];
@@ -113,24 +190,24 @@ impl Sums {
     }
 }
 
-/// One step of `sums += left × right`. The left fragments are those from `first_left`, and the columns those from `first_column`.
+/// The step of `sums += left × right` that starts at `depth`, with the left fragments from `first_left`. The sums' columns are
+/// the right operand's from `first_column`, or its rows if it is `transposed`.
 #[cube]
 pub fn multiply<T: Float>(
     sums: &Sums,
     lefts: &Sequence<Matrix<T>>,
     #[comptime] first_left: usize,
-    tile: &[Quad<T>],
+    right: &Panel<T>,
     first_column: usize,
-    #[comptime] right: Right,
+    #[comptime] depth: usize,
+    #[comptime] transposed: bool,
 ) {
-    let (shape, stride) = comptime![(sums.shape, row_quads(right.width))];
     #[unroll]
     for across in 0..comptime![sums.across] {
-        let column = first_column + comptime![across * shape.columns];
-        let start = if right.transposed { column * stride + comptime![right.depth / 4] } else { comptime![right.depth * stride] + column / 4 };
-        let layout = comptime![if right.transposed { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor }];
-        let mut fragment = zeros::<T>(MatrixIdent::B, layout, shape);
-        cmma::load(&mut fragment, &tile[start..tile.len()], comptime![4 * stride as u32]);
+        let column = first_column + comptime![across * sums.shape.columns];
+        let layout = comptime![if transposed { MatrixLayout::ColMajor } else { MatrixLayout::RowMajor }];
+        let fragment =
+            right.load(select(transposed, column, depth), select(transposed, depth, column), MatrixIdent::B, layout);
         #[unroll]
         for down in 0..comptime![sums.down] {
             let sum = sums.fragments.index(comptime![down * sums.across + across]);
@@ -139,35 +216,21 @@ pub fn multiply<T: Float>(
     }
 }
 
-/// `sums += left × right` over a whole `depth`, for the left tile's rows from `first_row`.
+/// All the steps, for the left operand's rows from `first_row`.
 #[cube]
-pub fn multiply_tiles<T: Float>(
+pub fn multiply_panels<T: Float>(
     sums: &Sums,
-    left: &[Quad<T>],
+    left: &Panel<T>,
     first_row: usize,
-    tile: &[Quad<T>],
+    right: &Panel<T>,
     first_column: usize,
-    #[comptime] depth: usize,
-    #[comptime] right: Right,
+    #[comptime] transposed: bool,
 ) {
     let shape = comptime![sums.shape];
     #[unroll]
-    for step in 0..comptime![depth / shape.depth] {
+    for step in 0..comptime![left.width / shape.depth] {
         let mut lefts = Sequence::<Matrix<T>>::new();
-        #[unroll]
-        for down in 0..comptime![sums.down] {
-            lefts.push(load_left::<T>(left, first_row + comptime![down * shape.rows], comptime![step * shape.depth], depth, shape));
-        }
-        multiply::<T>(sums, &lefts, 0usize, tile, first_column, comptime![Right { depth: step * shape.depth, ..right }]);
-    }
-}
-
-/// Puts eight elements in a tile, as its `vector`-th eight of a row.
-#[cube]
-pub fn store_vector<T: Float>(tile: &mut [Quad<T>], row: usize, vector: usize, words: super::U4, #[comptime] width: usize) {
-    #[unroll]
-    for half in 0..2usize {
-        let pair = super::collective::vector2::<u32>(words.extract(comptime![2 * half]), words.extract(comptime![2 * half + 1]));
-        tile[row * comptime![row_quads(width)] + 2 * vector + half] = Quad::<T>::reinterpret(pair);
+        left.load_lefts(&mut lefts, first_row, comptime![sums.down * shape.rows], comptime![step * shape.depth]);
+        multiply::<T>(sums, &lefts, 0usize, right, first_column, comptime![step * shape.depth], transposed);
     }
 }

@@ -6,9 +6,9 @@ use flashweld_core::{attention::Dtype, operand::Role};
 use super::{
     PLAIN_UNITS, Program,
     cast::store_element,
-    ptx,
     collective::{cube_index, unit},
     operands::{Setting, operand, read, setting, token_count},
+    ptx,
 };
 use crate::Target;
 
@@ -45,7 +45,8 @@ fn copy_rows(#[comptime] config: CopyRows) {
     for index in range_stepped(first + unit(), min(first + CUBE_WORDS, token_count()), PLAIN_UNITS) {
         let (word, width) = (read::<u32>(Role::Input, setting(SOURCE_START) as usize + index), setting(WIDTH) as usize);
         let at = setting(TARGET_START) as usize + index / width * setting(STRIDE) as usize + index % width;
-        output[at] = if config.add { u32::reinterpret(f32::reinterpret(output[at]) + f32::reinterpret(word)) } else { word };
+        output[at] =
+            if config.add { u32::reinterpret(f32::reinterpret(output[at]) + f32::reinterpret(word)) } else { word };
     }
 }
 

@@ -131,18 +131,7 @@ impl Pair {
                 }
             }
         }
-        Pair {
-            live,
-            token,
-            matrix,
-            first,
-            second,
-            first_addend,
-            second_addend,
-            position,
-            turns,
-            ending,
-        }
+        Pair { live, token, matrix, first, second, first_addend, second_addend, position, turns, ending }
     }
 
     /// Starts the read that depends on the position.

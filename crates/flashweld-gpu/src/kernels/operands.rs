@@ -147,7 +147,7 @@ pub fn define(
 }
 
 /// Indices are 32 bits and unchecked: operand lengths are validated, and kernels check what they read from memory.
-pub fn launch_settings(program: &dyn Program) -> KernelSettings {
+fn launch_settings(program: &dyn Program) -> KernelSettings {
     KernelSettings::new(*CubeDim::new_1d(program.units() as u32), ExecutionMode::Unchecked, AddressType::U32)
         .kernel_name(program.name())
 }

@@ -1,12 +1,12 @@
 //! Decodes the packed layout of [`flashweld_core::layout`]. Every kernel that reads weights goes through here.
 
 use cubecl::prelude::*;
-use half::f16;
 use flashweld_core::{
     MatrixShape,
     attention::Dtype,
     layout::{CHUNK_GROUPS, Layout, Scales, TILE_ROWS},
 };
+use half::f16;
 
 use super::{
     H2, U2, U4,
@@ -162,15 +162,18 @@ pub fn fetch_row_group(
     let element = group % CHUNK_GROUPS * TILE_ROWS + row % TILE_ROWS;
     #[unroll]
     for plane in 0..planes {
-        words[comptime![first + plane]] = packed[start + groups * comptime![layout.code_offset(1, plane) / 4] + element];
+        words[comptime![first + plane]] =
+            packed[start + groups * comptime![layout.code_offset(1, plane) / 4] + element];
     }
     #[unroll]
     for plane in 0..comptime![layout.scale_planes()] {
-        let within = groups * comptime![layout.scale_offset(1, plane) / 4] + element * comptime![layout.scale_bytes()] / 4;
+        let within =
+            groups * comptime![layout.scale_offset(1, plane) / 4] + element * comptime![layout.scale_bytes()] / 4;
         words[comptime![first + planes + plane]] = packed[start + within];
     }
     if comptime![layout.has_chunk_scales()] {
-        let within = groups * comptime![layout.chunk_scale_offset(1) / 4] + row % TILE_ROWS * comptime![layout.chunk_scale_bytes()] / 4;
+        let within = groups * comptime![layout.chunk_scale_offset(1) / 4]
+            + row % TILE_ROWS * comptime![layout.chunk_scale_bytes()] / 4;
         words[comptime![first + planes + 2]] = packed[start + within];
     }
 }
@@ -353,7 +356,7 @@ impl RowGroup {
                 let bias = comptime![unsigned_bias(layout)];
                 let bytes = (self.codes(quad) >> comptime![8 * odd as u32]) & 0x00FF_00FFu32;
                 let based = H2::reinterpret(bytes ^ comptime![(BYTE_BASE + bias as u32) * 0x1_0001]);
-                let codes = based - H2::new(f16::new(comptime![(1024 + bias + layout.zero_point()) as f32]));
+                let codes = based - H2::new(f16::new(comptime![(1024 + bias + layout.zero_point()) as f64]));
                 let scale = H2::new(f16::cast_from(self.scale(comptime![quad / 4])));
                 let weights = if comptime![has_offsets(layout)] {
                     fma(codes, scale, H2::new(f16::cast_from(self.offset(comptime![quad / 4]))))

@@ -1,16 +1,19 @@
-//! A device that only translates kernels to Metal source, and holds them to the limits of Apple's GPUs. It needs no Mac.
+//! Metal source, and a device that only translates kernels to it, and holds them to the limits of Apple's GPUs. It needs no Mac.
 
 use std::sync::Arc;
 
-use cubecl::ir::TargetProperties;
-use cubecl_cpp::{MslCompiler, shared::CompilationOptions};
-use cubecl_runtime::compiler::Compiler;
+use cubecl::{ir::TargetProperties, prelude::KernelDefinition};
+use cubecl_cpp::{
+    MslCompiler,
+    shared::{CompilationOptions, MslComputeKernel},
+};
+use cubecl_runtime::compiler::{CompilationError, Compiler};
 use flashweld_core::{
     Error, Result,
     backend::{Backend, DeviceInfo, DeviceKind},
 };
 
-use super::adapter::{MIN_SHARED_BYTES, most_units};
+use super::adapter::{APPLE_UNITS, MIN_SHARED_BYTES};
 use crate::{
     Cooperative, Target,
     kernels::{Program, operands::define},
@@ -27,20 +30,27 @@ pub fn open_metal_compiler() -> Arc<dyn Backend> {
         plane: 32,
         processors: 8,
         shared_bytes: MIN_SHARED_BYTES,
-        max_units: most_units(DeviceKind::Metal, 1024),
+        max_units: APPLE_UNITS,
         cuda: None,
         cooperative: Some(Cooperative { rows: 8, columns: 8, depth: 8, plane: 32, bf16: true }),
         buffer_bytes: u32::MAX as usize / ALIGNMENT * ALIGNMENT,
     };
     let (kind, max_buffer_bytes) = (DeviceKind::Metal, Some(target.buffer_bytes));
     let info = DeviceInfo { kind, name: "translator".into(), alignment: ALIGNMENT, max_buffer_bytes };
-    Offline::open(info, target, move |program| translate(program, target).map(drop))
+    Offline::open(info, target, move |program| check(program, target))
 }
 
-fn translate(program: &dyn Program, target: Target) -> Result<String> {
+pub(super) fn translate(definition: KernelDefinition) -> Result<MslComputeKernel, CompilationError> {
+    MslCompiler::default().compile(definition, &CompilationOptions::default())
+}
+
+fn check(program: &dyn Program, target: Target) -> Result<()> {
     let refuse = |log| Error::Compile { kernel: program.name().into(), log };
     let (definition, arguments) = define(program, properties(target), TargetProperties::default());
-    let kernel = MslCompiler::default().compile(definition, &CompilationOptions::default()).map_err(|error| refuse(error.to_string()))?;
+    let kernel = translate(definition).map_err(|error| refuse(error.to_string()))?;
+    if let Ok(dir) = std::env::var("FW_DUMP") {
+        std::fs::write(format!("{dir}/{}-{}.metal", program.name(), kernel.source.len()), &kernel.source).unwrap();
+    }
     let limits = [
         ("bytes of shared memory", kernel.shared_memory_size, target.shared_bytes),
         ("buffers", arguments.len(), BINDINGS),
@@ -48,10 +58,6 @@ fn translate(program: &dyn Program, target: Target) -> Result<String> {
     ];
     match limits.into_iter().find(|(_, needed, limit)| needed > limit) {
         Some((what, needed, limit)) => Err(refuse(format!("it needs {needed} {what}, of {limit}"))),
-        None => {
-            let text = kernel.to_string();
-            if let Ok(dir) = std::env::var("FW_DUMP") { std::fs::write(format!("{dir}/{}-{}.metal", program.name(), text.len()), &text).unwrap(); }
-            Ok(text)
-        }
+        None => Ok(()),
     }
 }

@@ -1,84 +1,92 @@
-//! Runs the kernels on Vulkan and Metal, through CubeCL's wgpu runtime.
+//! Runs the kernels on Vulkan and Metal. CubeCL opens the adapter, compiles and allocates, and wgpu does the rest.
 
 mod adapter;
+mod memory;
 mod metal;
 mod queue;
 mod shader;
+mod stream;
+#[cfg(test)]
+mod tests;
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
 
-use cubecl::{bytes::Bytes, server::Handle};
 use flashweld_core::{
     Error, MatrixShape, Result,
-    attention::Dtype,
     backend::{Backend, DeviceInfo, DeviceKind, Kernel, Mailbox, Memory, Queue},
     op::{MatmulKernel, Op, Projection},
-    operand::Role,
 };
 
-pub use self::{adapter::beats_the_cpu, metal::open_metal_compiler};
 use self::{
     adapter::Adapter,
-    queue::{Allocation, Posted, Submitter},
+    memory::{Allocation, Piece},
+    queue::{Posted, Submitter},
     shader::Shader,
 };
+pub use self::{adapter::beats_the_cpu, metal::open_metal_compiler};
 use crate::{
     Target,
-    kernels::{Program, copy::CopyRows},
+    kernels::copy::CopyRows,
     planned::Kernels,
-    schedule::{Schedule, clear, matmul_kernels, pieces::piece_bytes},
+    schedule::{Schedule, matmul_kernels, pieces::piece_bytes},
+    staging::Staging,
 };
 
 /// Opens the best adapter of Vulkan or Metal.
 pub fn open(kind: DeviceKind) -> Result<Arc<dyn Backend>> {
     let adapter = Adapter::open(kind)?;
     let (info, target) = adapter.describe(kind)?;
-    let copy = Shader::compile(&(Arc::new(CopyRows { add: false, target }) as Arc<dyn Program>), adapter)?;
-    let clear = Shader::compile(&clear(Role::Output, Dtype::F32, 0, target).program, adapter)?;
-    Ok(Arc::new(Portable { adapter, info, target, copy, clear, shaders: Kernels::default() }))
+    let copy = Shader::compile(&CopyRows { add: false, target }, adapter)?;
+    let (shaders, staging, compilations) = Default::default();
+    Ok(Arc::new(Portable { adapter, info, target, copy, shaders, staging, compilations }))
 }
 
-/// A GPU behind wgpu. All its queues share one stream of CubeCL's, so work runs in the order that it was enqueued.
+/// A GPU behind wgpu. All its queues share one stream, so work runs in the order that it was enqueued.
 struct Portable {
     adapter: &'static Adapter,
     info: DeviceInfo,
     target: Target,
     copy: Shader,
-    clear: Shader,
     shaders: Kernels<Shader>,
+    staging: Staging,
+    compilations: AtomicUsize,
 }
 
 impl Portable {
     fn out_of_memory(&self, requested: usize) -> Error {
-        Error::OutOfMemory { device: self.info.to_string(), requested, free: None }
+        Error::OutOfMemory { device: self.info.to_string(), requested, free: self.free_bytes() }
     }
 
-    /// The bytes of a buffer that holds so many.
-    fn padded(&self, bytes: usize) -> Result<usize> {
-        let limit = self.target.buffer_bytes;
-        if bytes > limit {
-            let reason = format!("{bytes} bytes were asked for, and one buffer of {} holds {limit}", self.info);
-            return Err(Error::Descriptor { op: "allocate", reason });
+    /// A buffer with any contents.
+    fn piece(&self, bytes: usize) -> Result<Piece> {
+        if bytes > self.target.buffer_bytes {
+            let (device, free) = (format!("one buffer of {}", self.info), Some(self.target.buffer_bytes));
+            return Err(Error::OutOfMemory { device, requested: bytes, free });
         }
-        Ok(bytes.max(1).next_multiple_of(self.info.alignment))
+        self.adapter.stream.check()?;
+        self.adapter
+            .heap
+            .allocate(bytes.max(1).next_multiple_of(self.info.alignment))
+            .ok_or_else(|| self.out_of_memory(bytes))
     }
 
-    fn create(&self, mut contents: Vec<u8>) -> Result<Handle> {
-        let bytes = contents.len();
-        contents.resize(self.padded(bytes)?, 0);
-        let client = self.adapter.lock();
-        let handle = client.create(Bytes::from_bytes_vec(contents));
-        client.check([&handle]).map_err(|_| self.out_of_memory(bytes))?;
-        // Otherwise the host's copies of a whole model would wait for the first submission.
-        client.flush().map_err(|error| adapter::failed("uploading", error))?;
-        Ok(handle)
-    }
-
-    fn filled(&self, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<Vec<u8>> {
-        let mut contents = bytemuck::try_zeroed_vec(bytes + self.info.alignment).map_err(|()| self.out_of_memory(bytes))?;
-        contents.truncate(bytes);
-        fill(&mut contents);
-        Ok(contents)
+    fn upload_pieces(
+        &self,
+        bytes: usize,
+        piece_bytes: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> Result<Arc<dyn Memory>> {
+        let starts = (0..bytes.max(1)).step_by(piece_bytes);
+        let pieces = starts.map(|start| self.piece(piece_bytes.min(bytes - start))).collect::<Result<Vec<_>>>()?;
+        self.staging.with_zeros(bytes.next_multiple_of(size_of::<u32>()), |contents| {
+            fill(&mut contents[..bytes]);
+            (pieces.iter().zip(contents.chunks(piece_bytes)))
+                .try_for_each(|(piece, part)| self.adapter.stream.write(piece.range(0, part.len()), part))
+        })?;
+        Ok(Arc::new(Allocation { pieces, piece_bytes }))
     }
 }
 
@@ -87,27 +95,26 @@ impl Backend for Portable {
         &self.info
     }
 
+    fn free_bytes(&self) -> Option<usize> {
+        self.adapter.heap.free_bytes()
+    }
+
+    fn compilations(&self) -> usize {
+        self.compilations.load(Ordering::Relaxed)
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Arc<dyn Memory>> {
-        let (padded, client) = (self.padded(bytes)?, self.adapter.lock());
-        let handle = client.empty(padded);
-        self.clear.launch(&client, &clear(Role::Output, Dtype::F32, padded / 4, self.target), [handle.clone()]);
-        client.check([&handle]).map_err(|_| self.out_of_memory(bytes))?;
-        Ok(Arc::new(Allocation::whole(handle)))
+        let piece = self.piece(bytes)?;
+        self.adapter.stream.clear(piece.range(0, bytes.next_multiple_of(size_of::<u32>())));
+        Ok(Arc::new(Allocation { pieces: vec![piece], piece_bytes: usize::MAX }))
     }
 
     fn upload(&self, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>> {
-        self.padded(bytes)?;
-        Ok(Arc::new(Allocation::whole(self.create(self.filled(bytes, fill)?)?)))
+        self.upload_pieces(bytes, usize::MAX, fill)
     }
 
     fn upload_matrix(&self, shape: MatrixShape, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>> {
-        let (bytes, piece_bytes) = (shape.packed_bytes(), piece_bytes(shape, self.target));
-        if bytes == piece_bytes {
-            return self.upload(bytes, fill);
-        }
-        let contents = self.filled(bytes, fill)?;
-        let pieces = contents.chunks(piece_bytes).map(|piece| self.create(piece.to_vec())).collect::<Result<_>>()?;
-        Ok(Arc::new(Allocation { pieces, piece_bytes }))
+        self.upload_pieces(shape.packed_bytes(), piece_bytes(shape, self.target), fill)
     }
 
     unsafe fn adopt_memory(&self, _address: u64) -> Result<Arc<dyn Memory>> {
@@ -115,8 +122,8 @@ impl Backend for Portable {
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        let (adapter, alignment, target) = (self.adapter, self.info.alignment, self.target);
-        Ok(Box::new(Submitter { adapter, alignment, target, copy: self.copy.clone(), heavy: Default::default() }))
+        let (stream, alignment, target) = (&self.adapter.stream, self.info.alignment, self.target);
+        Ok(Box::new(Submitter { stream, alignment, target, copy: self.copy.clone() }))
     }
 
     unsafe fn adopt_queue(&self, _handle: usize) -> Result<Box<dyn Queue>> {
@@ -124,7 +131,7 @@ impl Backend for Portable {
     }
 
     fn mailbox(&self, bytes: usize) -> Result<Option<Box<dyn Mailbox>>> {
-        Ok(Some(Box::new(Posted::new(self.adapter, bytes))))
+        Ok(Some(Box::new(Posted::new(&self.adapter.stream, bytes))))
     }
 
     fn matmul_kernels(&self, projection: &Projection) -> Vec<MatmulKernel> {
@@ -132,8 +139,11 @@ impl Backend for Portable {
     }
 
     fn plan(&self, op: &Op) -> Result<Arc<dyn Kernel>> {
-        // A driver compiles one shader at a time for us, so none is compiled before it is needed.
+        // No cache on disk keeps shaders, so none is compiled before it is needed.
         let schedule = Schedule { spares: Vec::new(), ..Schedule::of(op, self.target)? };
-        self.shaders.plan(schedule, |program| Shader::compile(program, self.adapter))
+        self.shaders.plan(schedule, |program| {
+            self.compilations.fetch_add(1, Ordering::Relaxed);
+            Shader::compile(&**program, self.adapter)
+        })
     }
 }

@@ -1,192 +1,142 @@
-//! Launches and copies. Launches wait until the host needs a result, so that a decode step is one submission.
+//! Calls and copies, as work on the adapter's stream.
 
-use std::{any::Any, cell::Cell, future::Future, pin::Pin};
+use std::any::Any;
 
-use cubecl::{
-    bytes::Bytes,
-    future::block_on,
-    server::{Handle, ServerError},
-};
+use cubecl::wgpu::wgpu;
 use flashweld_core::{
-    Result,
-    backend::{Call, Mailbox, Memory, Queue},
+    Error, Result,
+    backend::{Call, Mailbox, Queue},
     operand::{Role, Span},
 };
 
 use super::{
-    adapter::{Adapter, failed},
+    memory::Range,
     shader::Shader,
+    stream::{Signal, Stream},
 };
 use crate::{
     Target,
-    kernels::{
-        copy::{self, CopyRows},
-        operands::Setting,
-    },
+    kernels::copy::{self, CopyRows},
     planned::launches,
     schedule::pieces::copy_rows,
 };
 
-/// A system takes a GPU for hung when one submission runs for seconds. So after this many launches that each have more
-/// tokens than a decode step has sequences, what waits is submitted.
-const HEAVY_LAUNCHES: usize = 16;
-const HEAVY_TOKENS: u32 = 64;
 const WORD: usize = size_of::<u32>();
 
-/// One buffer, or those of a matrix in [pieces](crate::schedule::pieces).
-pub(super) struct Allocation {
-    pub pieces: Vec<Handle>,
-    pub piece_bytes: usize,
-}
-
-impl Allocation {
-    pub fn whole(handle: Handle) -> Self {
-        Self { pieces: vec![handle], piece_bytes: usize::MAX }
-    }
-}
-
-impl Memory for Allocation {
-    fn address(&self) -> u64 {
-        0
-    }
-}
-
-/// Bytes `start..end` of the allocation that a span is in. They are within one piece.
-fn handle_of(span: &Span, start: usize, end: usize) -> Handle {
-    let Allocation { pieces, piece_bytes } = (&*span.memory as &dyn Any).downcast_ref().expect("the span is of this device");
-    let (piece, first) = (&pieces[start / piece_bytes], start / piece_bytes * piece_bytes);
-    piece.clone().offset_start((start - first) as u64).offset_end(piece.size_in_used() - (end - first) as u64)
-}
-
 pub(super) struct Submitter {
-    pub adapter: &'static Adapter,
+    pub stream: &'static Stream,
     pub alignment: usize,
     pub target: Target,
     pub copy: Shader,
-    pub heavy: Cell<usize>,
-}
-
-impl Submitter {
-    /// The smallest aligned range around a span, and the span's offset in it. wgpu binds and copies only such ranges.
-    fn around(&self, span: &Span) -> (Handle, usize) {
-        let within = span.offset % self.alignment;
-        (handle_of(span, span.offset - within, (span.offset + span.bytes).next_multiple_of(self.alignment)), within)
-    }
-
-    fn fetch(&self, handle: Handle) -> Result<Bytes> {
-        self.adapter.lock().read_one(handle).map_err(|error| failed("reading a buffer", error))
-    }
 }
 
 fn is_in_words(span: &Span) -> bool {
     span.offset.is_multiple_of(WORD) && span.bytes.is_multiple_of(WORD)
 }
 
+impl Submitter {
+    fn fetch(&self, range: Range<'_>) -> Result<Vec<u8>> {
+        let mut posted = Posted::new(self.stream, range.bytes);
+        posted.request(range)?;
+        posted.collect()?;
+        Ok(posted.contents)
+    }
+}
+
 impl Queue for Submitter {
     unsafe fn run(&self, calls: &[Call]) -> Result<()> {
-        let client = self.adapter.lock();
         for call in calls {
             for (launch, shader) in launches::<Shader>(call) {
-                let spans = shader.arguments.iter().map(|argument| launch.span(argument.role, &call.operands));
-                shader.launch(&client, launch, spans.map(|span| handle_of(&span, span.offset, span.offset + span.bytes)));
-                self.heavy.update(|count| count + usize::from(launch.settings[Setting::Tokens.index()] > HEAVY_TOKENS));
-                if self.heavy.get() == HEAVY_LAUNCHES {
-                    self.heavy.set(0);
-                    client.flush().map_err(|error| failed("submitting", error))?;
-                }
+                let spans: Vec<_> =
+                    shader.arguments.iter().map(|argument| launch.span(argument.role, &call.operands)).collect();
+                self.stream.launch(shader, launch, &spans.iter().map(Range::of).collect::<Vec<_>>());
             }
         }
-        Ok(())
+        self.stream.check()
     }
 
     unsafe fn write(&self, target: &Span, source: &[u8]) -> Result<()> {
-        if source.is_empty() {
-            return Ok(());
+        if is_in_words(target) {
+            return self.stream.write(Range::of(target), source);
         }
-        let (handle, contents) = if is_in_words(target) {
-            (handle_of(target, target.offset, target.offset + target.bytes), source.to_vec())
-        } else {
-            let (handle, within) = self.around(target);
-            let mut contents = self.fetch(handle.clone())?.to_vec();
-            contents[within..][..source.len()].copy_from_slice(source);
-            (handle, contents)
-        };
-        self.adapter.lock().write(&handle, Bytes::from_bytes_vec(contents));
-        Ok(())
+        let (words, within) = Range::of(target).widened(WORD);
+        let mut contents = self.fetch(words)?;
+        contents[within..][..source.len()].copy_from_slice(source);
+        self.stream.write(words, &contents)
     }
 
     unsafe fn read(&self, source: &Span, target: &mut [u8]) -> Result<()> {
-        if !target.is_empty() {
-            let (handle, within) = self.around(source);
-            target.copy_from_slice(&self.fetch(handle)?[within..][..source.bytes]);
-        }
-        Ok(())
+        self.fetch(Range::of(source)).map(|contents| target.copy_from_slice(&contents))
     }
 
     unsafe fn copy(&self, source: &Span, target: &Span) -> Result<()> {
-        if source.bytes > 0 && is_in_words(source) && is_in_words(target) {
-            let ((from, from_offset), (to, to_offset)) = (self.around(source), self.around(target));
-            let launch = copy_rows(CopyRows { add: false, target: self.target }, 1, source.bytes / WORD)
-                .with(copy::SOURCE_START, (from_offset / WORD) as u32)
-                .with(copy::TARGET_START, (to_offset / WORD) as u32);
-            let buffers = self.copy.arguments.iter().map(|argument| if argument.role == Role::Input { &from } else { &to });
-            self.copy.launch(&self.adapter.lock(), &launch, buffers.cloned());
-            return Ok(());
+        if source.bytes == 0 || !is_in_words(source) || !is_in_words(target) {
+            // SAFETY: the caller's contract covers the target, and the contents are as long as it.
+            return unsafe { self.write(target, &self.fetch(Range::of(source))?) };
         }
-        let mut contents = vec![0; source.bytes];
-        // SAFETY: the caller's contract covers both spans, and `contents` is as long as each.
-        unsafe {
-            self.read(source, &mut contents)?;
-            self.write(target, &contents)
-        }
+        // wgpu does not copy within one buffer, which two allocations may share.
+        let [(from, from_offset), (to, to_offset)] =
+            [source, target].map(|span| Range::of(span).widened(self.alignment));
+        let launch = copy_rows(CopyRows { add: false, target: self.target }, 1, source.bytes / WORD)
+            .with(copy::SOURCE_START, (from_offset / WORD) as u32)
+            .with(copy::TARGET_START, (to_offset / WORD) as u32);
+        let buffers: Vec<_> =
+            self.copy.arguments.iter().map(|argument| if argument.role == Role::Input { from } else { to }).collect();
+        self.stream.launch(&self.copy, &launch, &buffers);
+        self.stream.check()
     }
 
     unsafe fn post(&self, source: &Span, target: &mut dyn Mailbox) -> Result<()> {
         let posted: &mut Posted = (target as &mut dyn Any).downcast_mut().expect("the mailbox is of this device");
-        // A staging buffer must be unmapped before it is used again, so no copy is abandoned.
-        posted.collect()?;
-        if source.bytes > 0 {
-            let (handle, within) = self.around(source);
-            let _submitting = self.adapter.lock();
-            posted.pending = Some((Box::pin(self.adapter.reader.read_async(vec![handle])), within));
-        }
-        Ok(())
+        posted.request(Range::of(source))
     }
 
     fn synchronize(&self) -> Result<()> {
-        block_on(self.adapter.lock().sync()).map_err(|error| failed("synchronizing", error))
+        self.stream.synchronize()
     }
 }
 
-type Reading = Pin<Box<dyn Future<Output = Result<Vec<Bytes>, ServerError>> + Send>>;
-
 pub(super) struct Posted {
-    adapter: &'static Adapter,
+    stream: &'static Stream,
+    host: wgpu::Buffer,
     contents: Vec<u8>,
-    /// A read that has been submitted, and where the contents are in it.
-    pending: Option<(Reading, usize)>,
+    /// A copy that has been submitted, and where the contents are in it.
+    pending: Option<(Signal, usize)>,
 }
 
 impl Posted {
-    pub fn new(adapter: &'static Adapter, bytes: usize) -> Self {
-        Self { adapter, contents: vec![0; bytes], pending: None }
+    pub fn new(stream: &'static Stream, bytes: usize) -> Self {
+        Self {
+            stream,
+            host: stream.host_buffer(bytes.next_multiple_of(WORD) + WORD),
+            contents: vec![0; bytes],
+            pending: None,
+        }
+    }
+
+    fn request(&mut self, range: Range<'_>) -> Result<()> {
+        // The buffer must be unmapped before it is filled again.
+        self.collect()?;
+        let (words, within) = range.widened(WORD);
+        self.pending = Some((self.stream.fetch(words, &self.host), within));
+        Ok(())
     }
 }
 
 impl Mailbox for Posted {
     fn collect(&mut self) -> Result<&[u8]> {
-        if let Some((reading, within)) = self.pending.take() {
-            let (_waiting, bytes) = (self.adapter.lock(), self.contents.len());
-            let read = block_on(reading).map_err(|error| failed("reading a buffer", error))?;
-            self.contents.copy_from_slice(&read[0][within..][..bytes]);
+        if let Some((signal, within)) = self.pending.take() {
+            self.stream.wait(&signal)?;
+            let mapped = self
+                .host
+                .get_mapped_range(..)
+                .map_err(|error| Error::Driver { call: "reading a buffer", reason: error.to_string() })?;
+            let bytes = self.contents.len();
+            self.contents.copy_from_slice(&mapped[within..][..bytes]);
+            drop(mapped);
+            self.host.unmap();
         }
+        self.stream.check()?;
         Ok(&self.contents)
-    }
-}
-
-impl Drop for Posted {
-    fn drop(&mut self) {
-        // A failure has no one left to tell.
-        let _ = self.collect();
     }
 }

@@ -24,11 +24,10 @@ use crate::{
 /// Up to here two passes of the streaming kernel take no longer than the launches around the tiles.
 const STREAMING_TOKENS: usize = 8;
 /// The tokens and the rows of each tile, the best for its tokens first, with those of its slots.
-const SHAPES: [([usize; 2], [usize; 2]); 8] = [
+const SHAPES: [([usize; 2], [usize; 2]); 7] = [
     ([128, 128], [64, 32]),
-    ([128, 64], [64, 32]),
-    ([64, 128], [32, 32]),
     ([64, 64], [32, 32]),
+    ([64, 128], [32, 32]),
     ([32, 128], [32, 16]),
     ([32, 64], [32, 16]),
     ([16, 128], [16, 16]),
@@ -43,17 +42,15 @@ pub(super) fn kernels(projection: &Projection, target: Target) -> Vec<MatmulKern
     let tokens = projection.tokens;
     let widest = tokens.next_power_of_two().clamp(16, 128);
     let shapes = SHAPES.into_iter().filter(|(tile, _)| (widest.min(64)..=widest).contains(&tile[0]));
-    let configs = shapes.filter_map(|([tokens, rows], _)| configure(projection, Tiling { rows, tokens, sharers: 1 }, target));
+    let configs =
+        shapes.filter_map(|([tokens, rows], _)| configure(projection, Tiling { rows, tokens, sharers: 1 }, target));
     let tilings = configs.flat_map(|config| {
         let tiles = config.row_tiles() * tokens.div_ceil(config.tile[0]);
-        // Narrow tiles wait for memory, which more cubes hide.
-        let cubes = target.processors * if config.tile[0] < 64 { 4 } else { 2 };
+        // Small tiles wait for memory, which more cubes hide.
+        let cubes = target.processors * if config.tile[0] < 128 { 2 } else { 1 };
         let most = (config.steps() / LEAST_STEPS).clamp(1, MAX_SPLITS);
-        let mut splits = [cubes, cubes / 2, 2 * cubes].map(|cubes| (cubes / tiles).clamp(1, most)).to_vec();
-        splits.retain({
-            let mut seen = Vec::new();
-            move |count| !seen.contains(count) && { seen.push(*count); true }
-        });
+        let mut splits = [cubes, 2 * cubes, 4 * cubes].map(|cubes| (cubes / tiles).clamp(1, most)).to_vec();
+        splits.dedup();
         splits.into_iter().map(move |sharers| Tiling { rows: config.tile[1], tokens: config.tile[0], sharers })
     });
     let mut kernels: Vec<_> = tilings.map(MatmulKernel::Tiled).collect();
@@ -64,11 +61,7 @@ pub(super) fn kernels(projection: &Projection, target: Target) -> Vec<MatmulKern
 }
 
 fn configure(projection: &Projection, tiling: Tiling, target: Target) -> Option<Tiles> {
-    let (tile, mut slot) = SHAPES.into_iter().find(|(tile, _)| *tile == [tiling.tokens, tiling.rows])?;
-    if let Ok(v) = std::env::var("FW_SLOT") {
-        let (a, b) = v.split_once('x').unwrap();
-        slot = [a.parse::<usize>().unwrap().min(tile[0]), b.parse().unwrap()];
-    }
+    let (tile, slot) = SHAPES.into_iter().find(|(tile, _)| *tile == [tiling.tokens, tiling.rows])?;
     let base = Tiles {
         matrices: std::array::from_fn(|index| projection.matrices.get(index).copied()),
         operand: Operand { dtype: Dtype::F16, ..Operand::of(&projection.matrices) },
@@ -95,10 +88,13 @@ pub(super) fn schedule(projection: &Projection, tiling: Tiling, target: Target) 
         let pairs = splits * tokens.next_multiple_of(tiling.tokens) * config.pairs();
         scratch.push((Role::Scratch, schedule.reserve(pairs * size_of::<[f32; 2]>())));
     }
-    let complete = |launch: Launch| launch.with(SPLITS, splits as u32).ending_with(projection.epilogue).redirect(&scratch);
+    let complete =
+        |launch: Launch| launch.with(SPLITS, splits as u32).ending_with(projection.epilogue).redirect(&scratch);
     let tiles = config.row_tiles() * tokens.div_ceil(tiling.tokens);
     schedule.launches.push(complete(Launch::new(config, tiles * splits, tokens)));
-    schedule.launches.extend(config.is_split.then(|| complete(Launch::plain(JoinSplits(config), config.pairs(), tokens))));
+    schedule
+        .launches
+        .extend(config.is_split.then(|| complete(Launch::plain(JoinSplits(config), config.pairs(), tokens))));
     schedule.description = format!(
         "cooperative matrices on {tiles} tiles of {} rows × {} tokens, with {splits} splits of the columns",
         tiling.rows, tiling.tokens

@@ -24,7 +24,7 @@ const PORTABLE_ROWS: usize = 4;
 const PORTABLE_DIMS: usize = 512;
 /// Without pipes, loads overlap only across cubes, so a multiprocessor gets several small ones.
 const PORTABLE_TEAMS: usize = 4;
-const PORTABLE_CUBES: usize = 3;
+const PORTABLE_CUBES: usize = 2;
 /// More splits would cost more to merge than they gain.
 const MAX_SPLITS: usize = 64;
 /// From this many splits on, the short one of the exact keys has a multiprocessor to itself.
@@ -53,7 +53,7 @@ pub(super) fn schedule(heads: Heads, tokens: usize, scale: f32, options: DecodeO
 
     // Lengths are known only on the device, so the splits are those that fill it if all sequences are long.
     let works = tokens / config.queries * config.sequence_cubes();
-    let cubes = target.processors * if config.stages == 0 { std::env::var("FW_CUBES").map_or(PORTABLE_CUBES, |v| v.parse().unwrap()) } else { 1 };
+    let cubes = target.processors * if config.stages == 0 { PORTABLE_CUBES } else { 1 };
     config.splits = (cubes / works).clamp(1, MAX_SPLITS);
     let doubles_up = config.format.is_coded() && config.splits < MANY_SPLITS;
     config.splits += usize::from(doubles_up);
@@ -99,7 +99,6 @@ fn with_pipes(base: Attend) -> Attend {
 }
 
 fn portable(base: Attend) -> Attend {
-    let teams = std::env::var("FW_TEAMS").map_or(PORTABLE_TEAMS, |v| v.parse().unwrap());
-    let base = Attend { teams, lanes: Spread::new(base.heads.dim, base.target).lanes, ..base };
+    let base = Attend { teams: PORTABLE_TEAMS, lanes: Spread::new(base.heads.dim, base.target).lanes, ..base };
     with_rows(base, (PORTABLE_DIMS / base.heads.dim).min(PORTABLE_ROWS))
 }

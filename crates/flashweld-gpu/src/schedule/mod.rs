@@ -178,7 +178,9 @@ impl Schedule {
                 Self::single(Launch::plain(Finish { ending, target }, ending.pairs(), tokens).ending_with(epilogue))
             }
             Op::Quantize { width, .. } => Self::single(quantize(width, tokens, target)),
-            Op::RmsNorm { width, epsilon, residual, .. } => Self::single(rms_norm(RmsNorm { width, residual, target }, tokens, epsilon)),
+            Op::RmsNorm { width, epsilon, residual, .. } => {
+                Self::single(rms_norm(RmsNorm { width, residual, target }, tokens, epsilon))
+            }
             Op::Cast { elements, from, to } => {
                 let cubes = elements.div_ceil(cast::UNIT_ELEMENTS * PLAIN_UNITS);
                 Self::single(Launch::new(Convert { from, to, target }, cubes, elements))
@@ -217,7 +219,7 @@ impl Schedule {
 }
 
 /// A launch that zeros an operand.
-pub fn clear(role: Role, dtype: Dtype, elements: usize, target: Target) -> Launch {
+fn clear(role: Role, dtype: Dtype, elements: usize, target: Target) -> Launch {
     Launch::new(Clear { role, dtype, target }, elements.div_ceil(Clear::UNIT_ELEMENTS * PLAIN_UNITS), elements)
 }
 

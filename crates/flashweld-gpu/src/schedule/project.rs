@@ -42,7 +42,9 @@ pub(super) fn schedule(projection: &Projection, target: Target) -> Result<Schedu
             let matrix = projection.matrices[0];
             Schedule::single(Launch::plain(Naive { matrix, target }, matrix.rows, projection.tokens))
         }
-        MatmulKernel::Tiled(tiling) if target.cooperative.is_some() => cooperative::schedule(projection, tiling, target)?,
+        MatmulKernel::Tiled(tiling) if target.cooperative.is_some() => {
+            cooperative::schedule(projection, tiling, target)?
+        }
         MatmulKernel::Tiled(tiling) => tiled::forced(projection, tiling, target)?.schedule(projection),
         _ => streaming::schedule(projection, target),
     })

@@ -13,7 +13,7 @@ use crate::{
         activations::RmsNorm,
         epilogue::Ending,
         operands::Setting,
-        project::{Project, Staging, TILE_PAIRS},
+        project::{Project, Staging, TEAM, TILE_PAIRS},
     },
 };
 
@@ -21,8 +21,8 @@ use crate::{
 const PASS_TOKENS: usize = 4;
 /// Two teams give the epilogue of a gate tile and an up tile a unit for each pair.
 const MIN_TEAMS: usize = 2;
-/// Without a ring, loads overlap only across cubes, so a multiprocessor gets several.
-const DIRECT_CUBES: usize = 4;
+/// Without a ring, loads overlap only across cubes, so a multiprocessor gets this many teams in two or more.
+const DIRECT_TEAMS: usize = 32;
 /// The teams of a cube. Rows of more than two chunks for each get twice as many, to stage the activations sooner.
 const TEAMS: usize = 8;
 /// The shared memory for partial sums, beyond those of one bundle of tiles.
@@ -48,7 +48,7 @@ pub(super) fn schedule(projection: &Projection, target: Target) -> Schedule {
         if let Some(epsilon) = epsilon {
             let normed = schedule.reserve(tokens * columns * size_of::<f32>());
             let norm = RmsNorm { width: columns, residual: false, target };
- schedule.launches.push(rms_norm(norm, tokens, epsilon).redirect(&[(Role::Output, normed)]));
+            schedule.launches.push(rms_norm(norm, tokens, epsilon).redirect(&[(Role::Output, normed)]));
             redirected.push((Role::Input, normed));
         }
         if config.has_codes() {
@@ -85,7 +85,11 @@ fn shape(projection: &Projection, staging: Staging, target: Target) -> Option<Pr
         let cubes = base.bundles().min(target.processors);
         return with_ring(Project { cubes: if passes == 1 { target.grid(cubes) } else { cubes }, ..base });
     }
-    let config = with_teams(Project { cubes: base.bundles().min(target.processors * std::env::var("FW_DIRECT").map_or(DIRECT_CUBES, |v| v.parse().unwrap())), ..base }, std::env::var("FW_STEAMS").map_or(TEAMS, |v| v.parse().unwrap()));
+    // Several tokens take more registers than two cubes of the largest size have.
+    let teams =
+        if base.tokens == 1 && base.most_chunks() > TEAMS { (2 * TEAMS).min(target.max_units / TEAM) } else { TEAMS };
+    let config =
+        with_teams(Project { cubes: base.bundles().min(target.processors * DIRECT_TEAMS / teams), ..base }, teams);
     (config.shared_bytes() <= target.shared_bytes).then_some(config)
 }
 

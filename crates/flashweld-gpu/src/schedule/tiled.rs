@@ -214,24 +214,30 @@ impl Choice {
 }
 
 /// Adds the launch that stages the activations, and says where it leaves them.
-pub(super) fn add_staging(schedule: &mut Schedule, projection: &Projection, operand: Operand, tile_tokens: usize, target: Target) -> Vec<(Role, Scratch)> {
+pub(super) fn add_staging(
+    schedule: &mut Schedule,
+    projection: &Projection,
+    operand: Operand,
+    tile_tokens: usize,
+    target: Target,
+) -> Vec<(Role, Scratch)> {
     let tokens = projection.tokens;
-        let padded_tokens = tokens.next_multiple_of(tile_tokens);
-        let scratch = vec![
-            (Role::Staged, schedule.reserve(padded_tokens * operand.padded_columns() * operand.dtype.bytes())),
-            (Role::Factors, schedule.reserve(padded_tokens * size_of::<f32>())),
-        ];
-        let (form, epsilon) = match projection.input {
-            InputForm::Float => (Form::Floats, 0.0),
-            InputForm::Normed { epsilon } => (Form::Normed, epsilon),
-            InputForm::Quantized => (Form::Codes, 0.0),
-        };
-        // Few tokens are spread over small cubes, for a short wait. Many are each read once.
-        let most_units = if tokens <= FEW_TOKENS { PLAIN_UNITS } else { target.max_units };
-        let steps = operand.padded_columns() / STEP_COLUMNS;
-        let units = steps.div_ceil(steps.div_ceil(most_units)).next_multiple_of(32);
-        let stage = Stage { operand, form, units, target };
-        let launch = Launch::new(stage, tokens * stage.token_cubes(), tokens).with(Setting::Real, epsilon.to_bits());
-        schedule.launches.push(launch.with(stage::TILE_TOKENS, tile_tokens as u32).redirect(&scratch));
- scratch
+    let padded_tokens = tokens.next_multiple_of(tile_tokens);
+    let scratch = vec![
+        (Role::Staged, schedule.reserve(padded_tokens * operand.padded_columns() * operand.dtype.bytes())),
+        (Role::Factors, schedule.reserve(padded_tokens * size_of::<f32>())),
+    ];
+    let (form, epsilon) = match projection.input {
+        InputForm::Float => (Form::Floats, 0.0),
+        InputForm::Normed { epsilon } => (Form::Normed, epsilon),
+        InputForm::Quantized => (Form::Codes, 0.0),
+    };
+    // Few tokens are spread over small cubes, for a short wait. Many are each read once.
+    let most_units = if tokens <= FEW_TOKENS { PLAIN_UNITS } else { target.max_units };
+    let steps = operand.padded_columns() / STEP_COLUMNS;
+    let units = steps.div_ceil(steps.div_ceil(most_units)).next_multiple_of(32);
+    let stage = Stage { operand, form, units, target };
+    let launch = Launch::new(stage, tokens * stage.token_cubes(), tokens).with(Setting::Real, epsilon.to_bits());
+    schedule.launches.push(launch.with(stage::TILE_TOKENS, tile_tokens as u32).redirect(&scratch));
+    scratch
 }

@@ -93,7 +93,9 @@ impl Attend {
     }
 
     pub fn shared_bytes(&self) -> usize {
-        16 * (self.teams * (self.team_quads() + self.stages) + self.query_quads()) + 256 + if self.stages == 0 { 2 * self.portable_bytes() } else { 0 }
+        16 * (self.teams * (self.team_quads() + self.stages) + self.query_quads())
+            + 256
+            + if self.stages == 0 { 2 * self.portable_bytes() } else { 0 }
     }
 }
 

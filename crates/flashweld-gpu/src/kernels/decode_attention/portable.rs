@@ -72,7 +72,14 @@ struct Fetched {
 #[cube]
 impl Fetched {
     /// Starts the loads of the keys from the block's `first`. Past its end 16-bit rows are zeros, and coded ones anything.
-    fn new(work: &Work, block: &Block, page: usize, first: usize, #[comptime] side: Side, #[comptime] pass: Pass) -> Fetched {
+    fn new(
+        work: &Work,
+        block: &Block,
+        page: usize,
+        first: usize,
+        #[comptime] side: Side,
+        #[comptime] pass: Pass,
+    ) -> Fetched {
         let (part, keys) = comptime![(pass.part(side), if side == Side::Keys { 2usize } else { LANE_VALUES })];
         let (coded, count) = comptime![(part.code.is_coded(), lane_pieces(part) / keys)];
         let mut vectors = filled::<U4>(U4::new(0u32), comptime![if coded { 1 } else { keys * count }]);
@@ -83,7 +90,8 @@ impl Fetched {
             let words = operand::<u32>(comptime![pool(side, true)]);
             #[unroll]
             for index in 0..comptime![2 * part.runs()] {
-                codes[index] = page::load_half(&words, start, comptime![index / 2], first / TILE_KEYS, comptime![index % 2], part);
+                codes[index] =
+                    page::load_half(&words, start, comptime![index / 2], first / TILE_KEYS, comptime![index % 2], part);
             }
             #[unroll]
             for index in 0..comptime![keys / 2] {
@@ -98,7 +106,8 @@ impl Fetched {
                 if key < block.keys && (comptime![part.dim % (16 * keys) == 0] || vector < comptime![part.dim / 8]) {
                     if comptime![pass.config.format.is_coded() && !pass.coded] && block.is_first {
                         let coded_start = work.part_start(page, side, comptime![pass.config.pass(true)]);
-                        vectors[index] = read::<U4>(comptime![pool(side, pass.config.format.is_coded())], coded_start / 4 + within);
+                        vectors[index] =
+                            read::<U4>(comptime![pool(side, pass.config.format.is_coded())], coded_start / 4 + within);
                     } else {
                         vectors[index] = read::<U4>(comptime![pool(side, pass.coded)], start / 4 + within);
                     }
@@ -140,7 +149,11 @@ impl Fetched {
     fn scale(&self, #[comptime] key: usize) -> f32 {
         let part = comptime![self.part];
         let (word, half) = comptime![if part.side == Side::Keys { (0, key) } else { (key % 2, key / 2) }];
-        if comptime![part.code.is_coded()] { unpack_halves(self.scales[word]).extract(half) * comptime![part.book().unit] } else { 1.0f32.runtime() }
+        if comptime![part.code.is_coded()] {
+            unpack_halves(self.scales[word]).extract(half) * comptime![part.book().unit]
+        } else {
+            1.0f32.runtime()
+        }
     }
 }
 
@@ -148,7 +161,8 @@ impl Fetched {
 #[cube]
 fn query_quad(queries: &[F4], #[comptime] row: usize, #[comptime] index: usize, #[comptime] part: Part) -> F4 {
     let quad = own_piece(index, part);
-    queries[comptime![row * part.dim / 4] + if comptime![4 * lane_pieces(part) * 4 > part.dim] { min(quad, comptime![part.dim / 4 - 1]) } else { quad }]
+    queries[comptime![row * part.dim / 4]
+        + if comptime![4 * lane_pieces(part) * 4 > part.dim] { min(quad, comptime![part.dim / 4 - 1]) } else { quad }]
 }
 
 /// The lane's share of each row's product with the mean of a page's keys.
@@ -177,7 +191,14 @@ fn sync_team(#[comptime] config: Attend) {
 
 /// Leaves the scores of a step's keys in `scores`, by team, row and key.
 #[cube]
-fn leave_scores(scores: &mut [f32], keys: &Fetched, levels: &Levels, queries: &[F4], means: &Array<f32>, #[comptime] config: Attend) {
+fn leave_scores(
+    scores: &mut [f32],
+    keys: &Fetched,
+    levels: &Levels,
+    queries: &[F4],
+    means: &Array<f32>,
+    #[comptime] config: Attend,
+) {
     let (rows, part) = comptime![(config.rows, keys.part)];
     let mut sums = filled::<f32>(0.0f32, comptime![2 * rows]);
     #[unroll]
@@ -190,7 +211,7 @@ fn leave_scores(scores: &mut [f32], keys: &Fetched, levels: &Levels, queries: &[
             sums[comptime![2 * row + 1]] = dot4(query, lower, sums[comptime![2 * row + 1]]);
         }
     }
-    sync_team();
+    sync_team(config);
     // Even lanes complete the upper key's score, and odd lanes the lower one's.
     let odd = unit() % 2 == 1;
     #[unroll]
@@ -203,7 +224,7 @@ fn leave_scores(scores: &mut [f32], keys: &Fetched, levels: &Levels, queries: &[
             scores[(team() * rows + row) * TILE_KEYS + own_key(0usize, Side::Keys) + unit() % 2 * 8] = score;
         }
     }
-    sync_team();
+    sync_team(config);
 }
 
 /// A lane's online softmax. Four adjacent lanes have the same maximums.
@@ -219,7 +240,15 @@ struct Running {
 
 #[cube]
 impl Running {
-    fn add(&mut self, scores: &[f32], sights: &Sequence<Sight>, block: &Block, first: usize, values: &Fetched, levels: &Levels) {
+    fn add(
+        &mut self,
+        scores: &[f32],
+        sights: &Sequence<Sight>,
+        block: &Block,
+        first: usize,
+        values: &Fetched,
+        levels: &Levels,
+    ) {
         let (pass, rows, pairs) = comptime![(self.pass, self.pass.config.rows, lane_pieces(values.part))];
         let mut weights = Array::<f32>::new(comptime![rows * LANE_VALUES]);
         #[unroll]
@@ -249,7 +278,8 @@ impl Running {
             for index in 0..LANE_VALUES {
                 let probability = (own[index] - maximum).exp() * PROBABILITY_SCALE;
                 self.sums[row] += select(seen[index], probability, 0.0f32);
-                weights[comptime![row * LANE_VALUES + index]] = select(seen[index], probability * values.scale(index), 0.0f32);
+                weights[comptime![row * LANE_VALUES + index]] =
+                    select(seen[index], probability * values.scale(index), 0.0f32);
             }
         }
         #[unroll]
@@ -270,7 +300,7 @@ impl Running {
         let (pairs, quads) = comptime![(lane_pieces(part), part.dim / 4)];
         #[unroll]
         for row in 0..config.rows {
-            sync_team();
+            sync_team(config);
             #[unroll]
             for index in 0..pairs {
                 let (own, pair) = (self.outputs[comptime![row * pairs + index]], own_piece(index, part));
@@ -280,11 +310,16 @@ impl Running {
                     halves[team() * 2 * quads + pair] = vector2::<f32>(first, second);
                 }
             }
-            sync_team();
+            sync_team(config);
             let record = team() * comptime![config.team_quads()] + comptime![row * config.record()];
             for quad in range_stepped(unit() % 32, quads, 32usize) {
                 let (low, high) = (halves[2 * (team() * quads + quad)], halves[2 * (team() * quads + quad) + 1]);
-                teams[record + quad] = vector4::<f32>(low.extract(0usize), low.extract(1usize), high.extract(0usize), high.extract(1usize));
+                teams[record + quad] = vector4::<f32>(
+                    low.extract(0usize),
+                    low.extract(1usize),
+                    high.extract(0usize),
+                    high.extract(1usize),
+                );
             }
             let sum = across_lanes::<f32>(self.sums[row], 1usize, 4usize, Reduce::Sum);
             if unit() % 32 == 0 {
@@ -321,7 +356,8 @@ pub fn attend(work: &Work, teams: &mut [F4], queries: &mut [F4], split: usize, #
             }
         }
     }
-    let (key_levels, value_levels) = (Levels::new(comptime![pass.part(Side::Keys)]), Levels::new(comptime![pass.part(Side::Values)]));
+    let (key_levels, value_levels) =
+        (Levels::new(comptime![pass.part(Side::Keys)]), Levels::new(comptime![pass.part(Side::Values)]));
     let mut scores = Shared::<[f32]>::new_slice(comptime![config.teams * rows * TILE_KEYS]);
     let mut sights = Sequence::<Sight>::new();
     #[unroll]
@@ -347,11 +383,11 @@ pub fn attend(work: &Work, teams: &mut [F4], queries: &mut [F4], split: usize, #
         lost = lost || missing;
         step += 1;
         next_page = work.page(&extent.block(block_index(split, team(), step, pass), pass), pass);
-        let means = mean_products(work, page, queries, pass);
+        let means = mean_products(work, page, &*queries, pass);
         for first in range_stepped(0usize, comptime![pass.block_keys()], TILE_KEYS) {
             let keys = Fetched::new(work, &block, page, first, Side::Keys, pass);
             let values = Fetched::new(work, &block, page, first, Side::Values, pass);
-            leave_scores(&mut scores, &keys, &key_levels, queries, &means, config);
+            leave_scores(&mut scores, &keys, &key_levels, &*queries, &means, config);
             running.add(&scores, &sights, &block, first, &values, &value_levels);
         }
     }

@@ -32,10 +32,13 @@ mod tile;
 use cubecl::prelude::*;
 use flashweld_core::attention::{Attention, Dtype, Keys, MaskKind, Queries};
 
-use self::{portable::{cooperative::Fragments, plain::Tiles}, sizes::Tensor};
 pub use self::{
     hopper::TENSOR_MAPS,
     integer::{Integer, KeyMeans},
+};
+use self::{
+    portable::{cooperative::Fragments, plain::Tiles},
+    sizes::Tensor,
 };
 use super::Program;
 use crate::Target;
@@ -253,7 +256,7 @@ impl Flash {
         match self.level {
             Level::Naive => 0,
             Level::Portable { chunk, .. } => portable::plain::shared_bytes(self, chunk),
- Level::Cooperative => portable::cooperative::shared_bytes(self),
+            Level::Cooperative => portable::cooperative::shared_bytes(self),
             Level::Mma => mma::shared_bytes(self),
             Level::Hopper { stages, .. } => hopper::shared_bytes(self, stages),
         }
@@ -293,7 +296,9 @@ impl Program for Flash {
         match self.level {
             Level::Naive => naive::attend::expand(scope, *self),
             Level::Portable { passes, .. } => portable::attend::expand::<Tiles>(scope, *self, passes),
-            Level::Cooperative if self.variant.dtype == Dtype::F16 => portable::attend::expand::<Fragments<half::f16>>(scope, *self, 1),
+            Level::Cooperative if self.variant.dtype == Dtype::F16 => {
+                portable::attend::expand::<Fragments<half::f16>>(scope, *self, 1)
+            }
             Level::Cooperative => portable::attend::expand::<Fragments<half::bf16>>(scope, *self, 1),
             Level::Mma => mma::attend::expand(scope, *self),
             Level::Hopper { stages, queries_in_registers } => {

@@ -82,7 +82,8 @@ impl Row {
             + head * mask_stride(1usize)
             + min(query, size(Size::MaskQueries) - 1) * mask_stride(2usize);
         // In one pass even a row that is not stored adds to the queries' gradient.
-        let counts = (comptime![!config.variant.padded_queries] || query < tile.length) && (comptime![!config.is_one_pass()] || live);
+        let counts = (comptime![!config.variant.padded_queries] || query < tile.length)
+            && (comptime![!config.is_one_pass()] || live);
         let seen = select(counts, end_key - first_key, 0usize);
         let head_word = if config.variant.dropout { head_word(tile.batch, head) } else { 0u32.runtime() };
         Row { query, head, live, first_key, seen, own_key, slope, mask_start, head_word }

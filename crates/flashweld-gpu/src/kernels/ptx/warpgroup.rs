@@ -127,7 +127,14 @@ pub fn multiply(
 
 /// The same with `a` in shared memory too, where both are `transposed` or neither is.
 #[cube]
-pub fn multiply_tiles(#[comptime] sums: Registers, a: U2, b: U2, #[comptime] add: bool, #[comptime] transposed: bool, #[comptime] product: Product) {
+pub fn multiply_tiles(
+    #[comptime] sums: Registers,
+    a: U2,
+    b: U2,
+    #[comptime] add: bool,
+    #[comptime] transposed: bool,
+    #[comptime] product: Product,
+) {
     let a = now::<U2>(a);
     let b = now::<U2>(b);
     gpu_asm!(

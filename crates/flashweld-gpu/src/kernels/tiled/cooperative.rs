@@ -18,7 +18,7 @@ use crate::{
     kernels::{
         F2, PLAIN_UNITS, Program, U4,
         collective::{cube_index, filled, token_and_item, unit, vector4},
-        cooperative::{Quad, Right, Sums, multiply_tiles, row_quads, slot, store_vector},
+        cooperative::{Panel, Sums, multiply_panels, panel_bytes, slot},
         epilogue::{Ending, Pair},
         operands::{Setting, operand, read, setting, token_count},
         weights::{RowGroup, SCALE_WORDS, fetch_row_group},
@@ -92,7 +92,7 @@ impl Tiles {
     }
 
     pub fn shared_bytes(&self) -> usize {
-        8 * ((self.tile[0] + self.tile[1]) * row_quads(STEP) + self.exchanged()) + 64
+        panel_bytes(self.tile[0] + self.tile[1], STEP) + 8 * self.exchanged() + 64
     }
 
     /// The *items* that a unit decodes at a step, each 32 columns of a row; and the words that it holds of one.
@@ -200,7 +200,8 @@ impl Fetched {
             for matrix in 0..comptime![config.shapes().count()] {
                 let (shape, layout) = comptime![(config.shape(matrix), config.shape(matrix).layout())];
                 if item.exists && (comptime![config.shapes().count() == 1] || item.matrix == matrix) {
-                    let (packed, groups) = (operand::<u32>(comptime![Role::Matrix(matrix as u8)]), comptime![layout.groups(GROUP_CODES)]);
+                    let (packed, groups) =
+                        (operand::<u32>(comptime![Role::Matrix(matrix as u8)]), comptime![layout.groups(GROUP_CODES)]);
                     let row = min(item.row, comptime![shape.tiles() * 16 - 1]);
                     #[unroll]
                     for own in 0..groups {
@@ -216,12 +217,13 @@ impl Fetched {
         for index in 0..comptime![config.input_vectors()] {
             let number = comptime![index * config.units()] + unit();
             let token = min(self.first_token + number / STEP_VECTORS, token_count() - 1);
-            let at = token * comptime![config.operand.padded_columns() / 8] + step * STEP_VECTORS + number % STEP_VECTORS;
+            let at =
+                token * comptime![config.operand.padded_columns() / 8] + step * STEP_VECTORS + number % STEP_VECTORS;
             self.inputs[index] = read::<U4>(Role::Staged, at);
         }
     }
 
-    fn stage(&self, weights: &mut [Quad<f16>], inputs: &mut [Quad<f16>]) {
+    fn stage(&self, weights: &mut Panel<f16>, inputs: &mut Panel<f16>) {
         let config = comptime![self.config];
         #[unroll]
         for index in 0..comptime![config.items()] {
@@ -244,13 +246,15 @@ impl Fetched {
         #[unroll]
         for index in 0..comptime![config.input_vectors()] {
             let number = comptime![index * config.units()] + unit();
-            if comptime![(index + 1) * config.units() <= config.tile[0] * STEP_VECTORS] || number < comptime![config.tile[0] * STEP_VECTORS] {
-                store_vector::<f16>(inputs, number / STEP_VECTORS, number % STEP_VECTORS, self.inputs[index], STEP);
+            if comptime![(index + 1) * config.units() <= config.tile[0] * STEP_VECTORS]
+                || number < comptime![config.tile[0] * STEP_VECTORS]
+            {
+                inputs.store(number / STEP_VECTORS, number % STEP_VECTORS, self.inputs[index]);
             }
         }
     }
 
-    fn decode(&self, weights: &mut [Quad<f16>], item: &Item, #[comptime] index: usize, #[comptime] layout: Layout) {
+    fn decode(&self, weights: &mut Panel<f16>, item: &Item, #[comptime] index: usize, #[comptime] layout: Layout) {
         let (config, vectors) = comptime![(self.config, layout.group_columns() / 8)];
         #[unroll]
         for own in 0..comptime![layout.groups(GROUP_CODES)] {
@@ -258,9 +262,17 @@ impl Fetched {
             let group = RowGroup::fetched(&self.weights, first, item.row, layout, config.target);
             #[unroll]
             for vector in 0..vectors {
-                let (low, high) = (group.interleaved_halves(comptime![2 * vector]), group.interleaved_halves(comptime![2 * vector + 1]));
-                let words = vector4::<u32>(low.extract(0usize), low.extract(1usize), high.extract(0usize), high.extract(1usize));
-                store_vector::<f16>(weights, item.place, 4 * item.part + comptime![own * vectors + vector], words, STEP);
+                let (low, high) = (
+                    group.interleaved_halves(comptime![2 * vector]),
+                    group.interleaved_halves(comptime![2 * vector + 1]),
+                );
+                let words = vector4::<u32>(
+                    low.extract(0usize),
+                    low.extract(1usize),
+                    high.extract(0usize),
+                    high.extract(1usize),
+                );
+                weights.store(item.place, 4 * item.part + comptime![own * vectors + vector], words);
             }
         }
     }
@@ -281,8 +293,8 @@ fn project(#[comptime] config: Tiles) {
     let (split, steps) = (cube / token_tiles / comptime![config.row_tiles()], comptime![config.steps()]);
     let (first, end) = (split * steps / setting(SPLITS) as usize, (split + 1) * steps / setting(SPLITS) as usize);
 
-    let mut weights = Shared::<[Quad<f16>]>::new_aligned_slice(comptime![rows * row_quads(STEP)], 16usize);
-    let mut inputs = Shared::<[Quad<f16>]>::new_aligned_slice(comptime![tokens * row_quads(STEP)], 16usize);
+    let mut weights = Panel::<f16>::new(rows, STEP, comptime![config.fragment()]);
+    let mut inputs = Panel::<f16>::new(tokens, STEP, comptime![config.fragment()]);
     let mut fetched = Fetched {
         weights: filled::<u32>(0u32, comptime![config.items() * config.item_words()]),
         inputs: Array::<U4>::new(comptime![config.input_vectors()]),
@@ -298,8 +310,7 @@ fn project(#[comptime] config: Tiles) {
         sync_cube();
         fetched.fetch(min(step + 1, end - 1));
         if has_slot {
-            let right = comptime![Right { width: STEP, transposed: true, depth: 0 }];
-            multiply_tiles::<f16>(&sums, &inputs, token, &weights, row, STEP, right);
+            multiply_panels::<f16>(&sums, &inputs, token, &weights, row, true);
         }
         sync_cube();
     }
@@ -344,7 +355,13 @@ fn finish(sums: &Sums, first_token: usize, row_tile: usize, #[comptime] config: 
         #[unroll]
         for candidate in 0..comptime![down * across] {
             if fragment == candidate && has_slot(config) {
-                sums.store(&mut exchange, slot() * size, width.runtime(), comptime![candidate / across], comptime![candidate % across]);
+                sums.store(
+                    &mut exchange,
+                    slot() * size,
+                    width.runtime(),
+                    comptime![candidate / across],
+                    comptime![candidate % across],
+                );
             }
         }
         sync_cube();
@@ -355,7 +372,8 @@ fn finish(sums: &Sums, first_token: usize, row_tile: usize, #[comptime] config: 
         }
         #[unroll]
         for index in 0..own {
-            let both = exchange[(comptime![index * config.units()] + unit()) % comptime![config.exchanged()]] * F2::new(factors[index]);
+            let both = exchange[(comptime![index * config.units()] + unit()) % comptime![config.exchanged()]]
+                * F2::new(factors[index]);
             pairs.index(index).finish(both.extract(0usize), both.extract(1usize), pages[index]);
         }
     }

@@ -118,7 +118,15 @@ pub fn field(token: usize, dim: usize, #[comptime] index: usize, #[comptime] par
 }
 
 #[cube]
-fn field_at(run: usize, lane: usize, operand: usize, half: usize, byte: usize, #[comptime] index: usize, #[comptime] part: Part) -> Field {
+fn field_at(
+    run: usize,
+    lane: usize,
+    operand: usize,
+    half: usize,
+    byte: usize,
+    #[comptime] index: usize,
+    #[comptime] part: Part,
+) -> Field {
     let bits = comptime![part.code.bits()];
     let mut word = operand;
     let mut shift = 16 * half + 4 * byte;
@@ -211,7 +219,14 @@ pub fn level(code: u32, #[comptime] part: Part) -> u32 {
 
 /// The four codes of a half of one of this lane's operands, for [`Levels::of`].
 #[cube]
-pub fn load_half(pool: &[u32], start: usize, #[comptime] run: usize, operand: usize, #[comptime] half: usize, #[comptime] part: Part) -> u32 {
+pub fn load_half(
+    pool: &[u32],
+    start: usize,
+    #[comptime] run: usize,
+    operand: usize,
+    #[comptime] half: usize,
+    #[comptime] part: Part,
+) -> u32 {
     let mut codes = 0u32;
     #[unroll]
     for index in 0..comptime![part.fields()] {
@@ -250,7 +265,8 @@ impl Levels {
         let code = (half >> comptime![(byte * part.byte_stride()) as u32]) & comptime![(1u32 << part.code.bits()) - 1];
         if comptime![part.book().is_uniform()] {
             // The last place of 2²² is a half, which is as fine as the zero is.
-            f32::reinterpret(comptime![4_194_304.0f32.to_bits()] | code << 1) - comptime![4_194_304.0 + part.book().zero]
+            f32::reinterpret(comptime![4_194_304.0f32.to_bits()] | code << 1)
+                - comptime![4_194_304.0 + part.book().zero]
         } else {
             self.table[code as usize]
         }

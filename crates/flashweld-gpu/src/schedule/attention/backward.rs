@@ -7,7 +7,9 @@ use flashweld_core::{
 
 use super::{
     super::{Launch, Schedule, clear},
-    Problem, Tiling, one_pass::OnePass, used_mask_strides,
+    Problem, Tiling,
+    one_pass::OnePass,
+    used_mask_strides,
 };
 use crate::{
     Target,
@@ -77,10 +79,16 @@ pub fn schedule(backward: &AttentionBackward, target: Target) -> Schedule {
             (Role::QueryOffsets, Role::KeyOffsets),
             (Role::KeyOffsets, Role::QueryOffsets),
         ];
-        Problem { tensors: [keys, queries, of_output, own, log_sum_exp, values, of_values], aliases, ..transposed.clone() }
+        Problem {
+            tensors: [keys, queries, of_output, own, log_sum_exp, values, of_values],
+            aliases,
+            ..transposed.clone()
+        }
     };
     let add_passes = |schedule: &mut Schedule| {
-        let joint = matrices && target.has_mma() && forward.qk_dim.next_multiple_of(16) + forward.v_dim.next_multiple_of(16) <= JOINT_DIMS;
+        let joint = matrices
+            && target.has_mma()
+            && forward.qk_dim.next_multiple_of(16) + forward.v_dim.next_multiple_of(16) <= JOINT_DIMS;
         let mut descriptions = vec![format!("Queries: {}", problem.add(schedule, Pass::Queries, target))];
         for &pass in if joint { &[Pass::KeysAndValues][..] } else { &[Pass::Keys, Pass::Values] } {
             descriptions.push(format!("{pass:?}: {}", over_keys(pass).add(schedule, pass, target)));

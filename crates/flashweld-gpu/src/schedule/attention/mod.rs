@@ -125,8 +125,13 @@ impl Problem {
             Level::Naive => 1,
             _ => (seen_keys(attention, config.tile_rows()) / (MIN_SPLIT_BLOCKS * config.block)).clamp(1, MAX_SPLITS),
         };
-        // Without `wgmma`, large tiles do not pay for the shorter blocks that they may leave room for.
-        let subtiles_can_pay = !matches!(subtiled.level, Level::Mma | Level::Cooperative) || subtiled.block >= plain.block;
+        let subtiles_can_pay = match subtiled.level {
+            // Large tiles do not pay for the shorter blocks that they may leave room for.
+            Level::Mma => subtiled.block >= plain.block,
+            // Small cubes hide each other's barriers, unless their registers are too many for that.
+            Level::Cooperative => subtiled.block >= plain.block && (pass != Pass::Forward || subtiled.slices() > 1),
+            _ => true,
+        };
         // They pay if they are mostly full and still occupy most of the device, or if only they hold a group of heads.
         let (large, small) = (items(&subtiled), items(&plain));
         let subtiles_pay =

@@ -4,8 +4,7 @@ use flashweld_core::attention::{Algorithm, AttentionBackward, Dtype, Switch, Win
 
 use super::{
     super::{Launch, Schedule, clear},
-    Problem, Tiling,
-    seen_keys,
+    Problem, Tiling, seen_keys,
     tiles::shape,
 };
 use crate::{
@@ -20,7 +19,7 @@ use crate::{
 /// The scores of a query from which the products that are saved outweigh writing and reading its sums.
 const LEAST_SCORES: usize = 1024;
 /// A tile follows the one before it by a few microseconds, so a wave takes only this many of one head.
-const WAVE_TILES: usize = 16;
+const WAVE_TILES: usize = 24;
 
 pub(super) struct OnePass<'a> {
     over_queries: &'a Problem,
@@ -31,7 +30,12 @@ pub(super) struct OnePass<'a> {
 
 impl<'a> OnePass<'a> {
     /// There is a kernel for plain calls on Hopper whose blocks are two pieces.
-    pub fn of(backward: &AttentionBackward, over_queries: &'a Problem, over_keys: Problem, target: Target) -> Option<Self> {
+    pub fn of(
+        backward: &AttentionBackward,
+        over_queries: &'a Problem,
+        over_keys: Problem,
+        target: Target,
+    ) -> Option<Self> {
         let (forward, variant) = (&backward.forward, over_queries.variant);
         let allowed = ![backward.one_pass, forward.subtiling, forward.pipelining].contains(&Switch::Off);
         let whole = !variant.packed_queries && variant.storage == Storage::Each;
@@ -48,8 +52,8 @@ impl<'a> OnePass<'a> {
     pub fn pays(&self) -> bool {
         let forward = &self.over_queries.attention;
         let scores = seen_keys(forward, 0) / if forward.window == Window::FULL { 1 } else { 2 };
-        let least = std::env::var("FW_LEAST").map_or(LEAST_SCORES, |v| v.parse().unwrap());
-        scores >= least && Tiling::of(&self.over_keys.attention, &self.config).count() >= self.config.target.processors
+        scores >= LEAST_SCORES
+            && Tiling::of(&self.over_keys.attention, &self.config).count() >= self.config.target.processors
     }
 
     pub fn add(mut self, schedule: &mut Schedule) -> String {
@@ -60,18 +64,20 @@ impl<'a> OnePass<'a> {
         schedule.launches.push(clear(ARRIVALS, Dtype::F32, pieces, target).redirect(&places));
 
         let tiling = Tiling::of(&self.over_keys.attention, &self.config);
-        let wave = std::env::var("FW_WAVE").map_or(WAVE_TILES, |v| v.parse().unwrap());
         self.over_keys.attention.subtiling = Switch::On;
         self.over_keys.redirected.extend(places);
-        self.over_keys.least_section = target.processors.div_ceil(wave);
+        self.over_keys.least_section = if self.unordered { 1 } else { target.processors.div_ceil(WAVE_TILES) };
         self.over_keys.sizes.push((Size::OrderedTurns, if self.unordered { 1 } else { tiling.tiles }));
         let description = self.over_keys.add(schedule, Pass::All, target);
 
         let variant = self.over_queries.variant;
-        let rounding = Flash { variant, pass: Pass::Queries, level: Level::Mma, warps: 4, slice: PIECE_SIDE, ..self.config };
+        let rounding =
+            Flash { variant, pass: Pass::Queries, level: Level::Mma, warps: 4, slice: PIECE_SIDE, ..self.config };
         let tiling = Tiling::packing(forward, PIECE_SIDE, 1);
         let launch = Launch::new(RoundPieces(rounding), tiling.count() * rounding.slices(), forward.total_queries());
-        schedule.launches.push(self.over_queries.describe(launch, &tiling).with(Size::Splits.setting(), 1).redirect(&places));
+        schedule
+            .launches
+            .push(self.over_queries.describe(launch, &tiling).with(Size::Splits.setting(), 1).redirect(&places));
         format!("One pass, in {} order: {description}", if self.unordered { "any" } else { "a fixed" })
     }
 }

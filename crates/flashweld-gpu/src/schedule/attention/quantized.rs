@@ -90,8 +90,9 @@ pub fn attend(integer: &IntegerAttention, target: Target) -> Result<Schedule> {
     let [query_blocks, key_blocks] = shapes.map(|shape| shape.centred_blocks());
     let zero_points = shapes.iter().any(|shape| !shape.strategy.symmetric);
     let mut problem = Problem::forward(given);
-    problem.obstacle = matrix_obstacle(given, &problem.tensors[Tensor::Values as usize..=Tensor::Output as usize], target)
-        .or(target.cooperative.map(|_| "only CUDA's take integers"));
+    problem.obstacle =
+        matrix_obstacle(given, &problem.tensors[Tensor::Values as usize..=Tensor::Output as usize], target)
+            .or(target.cooperative.map(|_| "only CUDA's take integers"));
     // Matrix instructions load two codes as they would one 16-bit element.
     let dim = given.qk_dim / if problem.obstacle.is_none() { 2 } else { 1 };
     let key_means = match key_blocks {

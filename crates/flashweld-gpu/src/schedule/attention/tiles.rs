@@ -52,8 +52,7 @@ pub(super) fn shape(
         Algorithm::Naive => Flash { level: Level::Naive, slice: variant.v_dim, pipelined: false, ..base },
         Algorithm::Flash if matrices && target.cooperative.is_some() => {
             let base = Flash { level: Level::Cooperative, slice: slice(PORTABLE_SLICE), pipelined: false, ..base };
-            let longest = if pass.has_partner() { 32 } else { std::env::var("FW_BLOCK").map_or(64, |v| v.parse().unwrap()) };
-            let with_rows = |warps| [longest, 32, 16].map(|block| Flash { warps, block, ..base });
+            let with_rows = |warps| [32, 16].map(|block| Flash { warps, block, ..base });
             first_that_fits([if subtiled { 8 } else { 4 }, 4].into_iter().flat_map(with_rows), usize::MAX)
         }
         Algorithm::Flash if matrices => {

@@ -8,8 +8,8 @@ use super::{
         Flash,
         dropout::drop_some,
         gradient::{Rows, store_gradient},
-        scores::{fetch_mask, lane_rows},
         pieces::{first_piece, turn_of},
+        scores::{fetch_mask, lane_rows},
         sizes::{Size, Tensor, size},
         softmax::as_operands,
         terms::Columns,
@@ -98,7 +98,14 @@ impl Consumer {
     }
 
     /// A block's `dS` and probabilities, as the operands of the products that sum them.
-    fn differentiate(&mut self, tile: &Tile, rows: &Rows, key: usize, last: bool, #[comptime] config: Flash) -> (Array<U4>, Array<U4>) {
+    fn differentiate(
+        &mut self,
+        tile: &Tile,
+        rows: &Rows,
+        key: usize,
+        last: bool,
+        #[comptime] config: Flash,
+    ) -> (Array<U4>, Array<U4>) {
         let (partnered, mixes) = comptime![(config.pass.has_partner(), config.pass.mixes_values())];
         let fetched = fetch_mask(&rows.rows, key, config);
         self.keys.await_full();

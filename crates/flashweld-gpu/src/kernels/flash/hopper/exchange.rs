@@ -166,7 +166,12 @@ impl Exchange {
             let arrivals = ptx::global_address::<u32>(&operand::<u32>(ARRIVALS), piece as usize);
             let sums = ptx::global_address::<F4>(&operand::<F4>(SUMS), 0usize);
             while ptx::load_acquiring(arrivals) < min(turn, ordered) {}
-            ptx::bulk_store(sums + u64::cast_from(piece) * PIECE_BYTES as u64, self.piece.address(), PIECE_BYTES, turn > 0);
+            ptx::bulk_store(
+                sums + u64::cast_from(piece) * PIECE_BYTES as u64,
+                self.piece.address(),
+                PIECE_BYTES,
+                turn > 0,
+            );
             self.piece.release_alone();
             if turn < ordered {
                 ptx::count_stores(arrivals);

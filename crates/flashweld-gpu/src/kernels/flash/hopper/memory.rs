@@ -3,7 +3,10 @@
 
 use cubecl::prelude::*;
 
-use super::{super::{Flash, sizes::Tensor, tile::Tile}, exchange::{CONTROL_BYTES, Exchange}};
+use super::{
+    super::{Flash, sizes::Tensor, tile::Tile},
+    exchange::{CONTROL_BYTES, Exchange},
+};
 use crate::kernels::{
     U4,
     collective::unit,
@@ -65,7 +68,10 @@ impl Layout {
 }
 
 pub fn shared_bytes(config: &Flash, stages: usize) -> usize {
-    Layout::of(Tensor::Values, config, stages).end() + config.exchange_bytes() + config.all_term_bytes(stages) + SWIZZLE_BYTES
+    Layout::of(Tensor::Values, config, stages).end()
+        + config.exchange_bytes()
+        + config.all_term_bytes(stages)
+        + SWIZZLE_BYTES
 }
 
 #[derive(CubeType)]
@@ -88,12 +94,13 @@ impl Memory {
             comptime![(bytes + config.all_term_bytes(stages)) / 16],
             SWIZZLE_BYTES,
         ));
-        let barriers = ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * pairs + CONTROL_BYTES / 8]));
+        let barriers =
+            ptx::shared_address::<u64>(&Shared::<[u64]>::new_slice(comptime![2 * pairs + CONTROL_BYTES / 8]));
         let memory = Memory {
             stages: start,
             barriers,
             exchange: start + comptime![pipes as u32],
- control: barriers + comptime![(pairs * BARRIER_PAIR_BYTES) as u32],
+            control: barriers + comptime![(pairs * BARRIER_PAIR_BYTES) as u32],
             terms: start + comptime![bytes as u32],
             tile: Shared::<[u32]>::new_aligned_slice(TILE_WORDS, 16usize),
         };

@@ -19,8 +19,8 @@ use crate::{
     Cooperative,
     kernels::{
         F2, U4,
-        collective::{filled, unit, vector2, vector4},
-        cooperative::{Quad, Right, Sums, load_left, multiply, multiply_tiles, row_quads, slot, store_vector},
+        collective::{filled, transpose_in_fours, unit, vector2},
+        cooperative::{Panel, Sums, multiply, multiply_panels, panel_bytes, slot},
         operands::read,
     },
 };
@@ -56,15 +56,15 @@ impl Flash {
 }
 
 pub fn shared_bytes(config: &Flash) -> usize {
-    let row = config.score_stride() + row_quads(config.block);
-    8 * (config.block * row_quads(config.streamed_width()) + config.tile_rows() * row) + 64
+    let (rows, block) = (config.tile_rows(), config.block);
+    panel_bytes(block, config.streamed_width()) + panel_bytes(rows, block) + 8 * rows * config.score_stride() + 96
 }
 
 #[derive(CubeType)]
 pub struct Fragments<T: Float> {
-    streamed: Shared<[Quad<T>]>,
+    streamed: Panel<T>,
     scores: Shared<[F2]>,
-    probabilities: Shared<[Quad<T>]>,
+    probabilities: Panel<T>,
     /// Whether any row's level has risen at this block.
     risen: Shared<[u32]>,
     resident: Sequence<Matrix<T>>,
@@ -78,8 +78,9 @@ pub struct Fragments<T: Float> {
 
 #[cube]
 fn has_slot(#[comptime] config: Flash) -> bool {
-    comptime![config.slots() * config.target.plane == 32 * config.warps && config.fragment().plane == config.target.plane]
-        || slot() < comptime![config.slots()]
+    comptime![
+        config.slots() * config.target.plane == 32 * config.warps && config.fragment().plane == config.target.plane
+    ] || slot() < comptime![config.slots()]
 }
 
 #[cube]
@@ -87,17 +88,15 @@ fn first_row(#[comptime] config: Flash) -> usize {
     min(slot(), comptime![config.slots() - 1]) * comptime![config.slot_rows()]
 }
 
-/// Copies `columns` of a tensor's rows, from `first_dim`, to a tile that is `width` wide. What does not exist is zeros.
+/// Copies `columns` of a tensor's rows, from `first_dim`, to a panel. What does not exist is zeros.
 #[cube]
-#[allow(clippy::too_many_arguments)]
 fn stage<T: Float>(
-    staged: &mut [Quad<T>],
+    staged: &mut Panel<T>,
     tile: &Tile,
     first_key: usize,
     first_dim: usize,
     #[comptime] tensor: Tensor,
     #[comptime] columns: usize,
-    #[comptime] width: usize,
     #[comptime] config: Flash,
 ) {
     let rows = comptime![if tensor.is_resident() { config.tile_rows() } else { config.block }];
@@ -106,7 +105,8 @@ fn stage<T: Float>(
     #[unroll]
     for round in 0..comptime![(rows * vectors).div_ceil(units)] {
         let index = comptime![round * units] + unit();
-        let ((start, live), dim) = (tile.source_row(tensor, first_key, index / vectors, config), first_dim + index % vectors * 8);
+        let ((start, live), dim) =
+            (tile.source_row(tensor, first_key, index / vectors, config), first_dim + index % vectors * 8);
         if live && dim < comptime![config.dims(tensor)] {
             loaded[round] = read::<U4>(comptime![tensor.role()], (start + dim) / 8);
         }
@@ -115,7 +115,7 @@ fn stage<T: Float>(
     for round in 0..comptime![(rows * vectors).div_ceil(units)] {
         let index = comptime![round * units] + unit();
         if comptime![(round + 1) * units <= rows * vectors] || index < comptime![rows * vectors] {
-            store_vector::<T>(staged, index / vectors, index % vectors, loaded[round], width);
+            staged.store(index / vectors, index % vectors, loaded[round]);
         }
     }
 }
@@ -134,7 +134,13 @@ fn show_outputs<T: Float>(this: &mut Fragments<T>, #[comptime] first: usize, #[c
     let stride = comptime![config.score_stride()];
     sync_cube();
     if has_slot(config) {
-        this.outputs.store_columns(&mut this.scores, first_row(config) * stride, stride.runtime(), comptime![first / each], comptime![columns / each]);
+        this.outputs.store_columns(
+            &mut this.scores,
+            first_row(config) * stride,
+            stride.runtime(),
+            comptime![first / each],
+            comptime![columns / each],
+        );
     }
     sync_cube();
 }
@@ -152,7 +158,13 @@ fn carry_outputs<T: Float>(this: &mut Fragments<T>) {
             this.scores[own_pair(comptime![2 * pair], columns, config)] *= F2::new(this.carried[comptime![pair % 2]]);
         }
         sync_cube();
-        this.outputs.load_columns(&this.scores, first_row(config) * stride, stride.runtime(), comptime![first / each], comptime![columns / each]);
+        this.outputs.load_columns(
+            &this.scores,
+            first_row(config) * stride,
+            stride.runtime(),
+            comptime![first / each],
+            comptime![columns / each],
+        );
     }
 }
 
@@ -160,7 +172,7 @@ fn carry_outputs<T: Float>(this: &mut Fragments<T>) {
 impl<T: Float> Products for Fragments<T> {
     fn open(tile: &Tile, #[comptime] config: Flash) -> Self {
         let (rows, shape) = comptime![(config.tile_rows(), config.fragment())];
-        let mut probabilities = Shared::<[Quad<T>]>::new_aligned_slice(comptime![rows * row_quads(config.block)], 16usize);
+        let mut probabilities = Panel::<T>::new(rows, config.block, shape);
         let mut resident = Sequence::<Matrix<T>>::new();
         #[unroll]
         for index in 0..2usize {
@@ -171,18 +183,14 @@ impl<T: Float> Products for Fragments<T> {
                 if comptime![column == 0] {
                     sync_cube();
                     let first = comptime![step * shape.depth].runtime();
-                    stage::<T>(&mut probabilities, tile, 0usize, first, tensor, config.block, config.block, config);
+                    stage::<T>(&mut probabilities, tile, 0usize, first, tensor, config.block, config);
                     sync_cube();
                 }
-                #[unroll]
-                for down in 0..comptime![config.slot_rows() / shape.rows] {
-                    let row = first_row(config) + comptime![down * shape.rows];
-                    resident.push(load_left::<T>(&probabilities, row, column, config.block, shape));
-                }
+                probabilities.load_lefts(&mut resident, first_row(config), comptime![config.slot_rows()], column);
             }
         }
         Fragments::<T> {
-            streamed: Shared::<[Quad<T>]>::new_aligned_slice(comptime![config.block * row_quads(config.streamed_width())], 16usize),
+            streamed: Panel::<T>::new(config.block, comptime![config.streamed_width()], shape),
             scores: Shared::<[F2]>::new_aligned_slice(comptime![rows * config.score_stride()], 16usize),
             probabilities,
             risen: Shared::<[u32]>::new_slice(1usize),
@@ -195,21 +203,36 @@ impl<T: Float> Products for Fragments<T> {
     }
 
     fn dots(this: &mut Self, _tile: &Tile, seen: &Tile, first_key: usize, #[comptime] tensor: Tensor) -> Array<f32> {
-        let (config, shape, width) = comptime![(this.config, this.config.fragment(), this.config.streamed_width())];
+        let (config, shape) = comptime![(this.config, this.config.fragment())];
         sync_cube();
-        stage::<T>(&mut this.streamed, seen, first_key, 0usize, comptime![tensor.streamed()], comptime![config.width(tensor)], width, config);
+        stage::<T>(
+            &mut this.streamed,
+            seen,
+            first_key,
+            0usize,
+            comptime![tensor.streamed()],
+            comptime![config.width(tensor)],
+            config,
+        );
         if unit() == 0 {
             this.risen[0] = 0;
         }
         sync_cube();
         if has_slot(config) {
-            let (sums, stride) = (Sums::zeros(comptime![config.slot_rows()], config.block, shape), comptime![config.score_stride()]);
+            let (sums, stride) =
+                (Sums::zeros(comptime![config.slot_rows()], config.block, shape), comptime![config.score_stride()]);
             #[unroll]
             for step in 0..comptime![config.width(tensor) / shape.depth] {
-                let right = comptime![Right { width, transposed: true, depth: step * shape.depth }];
-                multiply::<T>(&sums, &this.resident, comptime![config.resident_fragment(tensor, step)], &this.streamed, 0usize, right);
+                let (first, depth) = comptime![(config.resident_fragment(tensor, step), step * shape.depth)];
+                multiply::<T>(&sums, &this.resident, first, &this.streamed, 0usize, depth, true);
             }
-            sums.store_columns(&mut this.scores, first_row(config) * stride, stride.runtime(), 0usize, comptime![config.block / shape.columns]);
+            sums.store_columns(
+                &mut this.scores,
+                first_row(config) * stride,
+                stride.runtime(),
+                0usize,
+                comptime![config.block / shape.columns],
+            );
         }
         sync_cube();
         let mut scores = Array::<f32>::new(comptime![config.lane_scores()]);
@@ -233,20 +256,20 @@ impl<T: Float> Products for Fragments<T> {
     }
 
     fn mix(this: &mut Self, weights: &Array<f32>, tile: &Tile, first_key: usize, #[comptime] tensor: Tensor) {
-        let (config, width) = comptime![(this.config, this.config.streamed_width())];
-        stage::<T>(&mut this.streamed, tile, first_key, tile.first_dim, tensor, config.slice, width, config);
-        // Two neighbours trade pairs, so that one has four columns of the upper row, and the other of the lower.
-        let lower = unit() % 2 == 1;
-        let start = (lane_row(0usize, config) + unit() % 2 * 8) * comptime![row_quads(config.block)] + unit() % 4 / 2;
+        let config = comptime![this.config];
+        stage::<T>(&mut this.streamed, tile, first_key, tile.first_dim, tensor, config.slice, config);
+        // Four lanes trade their pairs, so that each has eight columns of one row.
         #[unroll]
-        for eight in 0..comptime![config.block / 8] {
-            let at = comptime![4 * eight];
-            let four = vector4::<f32>(weights[at], weights[at + 1], weights[at + 2], weights[at + 3]);
-            let words = Vector::<u32, Const<2>>::reinterpret(Quad::<T>::cast_from(four));
-            let (first, second) = (words.extract(0usize), words.extract(1usize));
-            let received = plane_shuffle_xor(select(lower, first, second), 1u32);
-            let quad = vector2::<u32>(select(lower, received, first), select(lower, second, received));
-            this.probabilities[start + comptime![2 * eight]] = Quad::<T>::reinterpret(quad);
+        for sixteen in 0..comptime![config.block / 16] {
+            let mut words = U4::new(0u32);
+            #[unroll]
+            for word in 0..4usize {
+                let at = comptime![8 * sixteen + 2 * word];
+                let pair = Vector::<T, Const<2>>::cast_from(vector2::<f32>(weights[at], weights[comptime![at + 1]]));
+                words.insert(word, u32::reinterpret(pair));
+            }
+            let row = lane_row(0usize, config) + unit() % 2 * 8;
+            this.probabilities.store(row, comptime![2 * sixteen] + unit() % 4 / 2, transpose_in_fours(words));
         }
         sync_cube();
         if comptime![!config.pass.has_partner() && !config.pass.is_transposed()] {
@@ -255,8 +278,7 @@ impl<T: Float> Products for Fragments<T> {
             }
         }
         if has_slot(config) {
-            let right = comptime![Right { width, transposed: false, depth: 0 }];
-            multiply_tiles::<T>(&this.outputs, &this.probabilities, first_row(config), &this.streamed, 0usize, config.block, right);
+            multiply_panels::<T>(&this.outputs, &this.probabilities, first_row(config), &this.streamed, 0usize, false);
         }
     }
 
@@ -265,7 +287,8 @@ impl<T: Float> Products for Fragments<T> {
         let mut outputs = Array::<f32>::new(comptime![config.lane_outputs()]);
         #[unroll]
         for round in 0..comptime![config.slice.div_ceil(config.block)] {
-            let (first, columns) = comptime![(round * config.block, config.block.min(config.slice - round * config.block))];
+            let (first, columns) =
+                comptime![(round * config.block, config.block.min(config.slice - round * config.block))];
             show_outputs::<T>(this, first, columns);
             #[unroll]
             for pair in 0..comptime![columns / 4] {
