@@ -13,6 +13,7 @@ use super::{MIN_CAPABILITY, compiler::Compiled};
 use crate::kernels::{Program, operands::Argument};
 
 const MIN_DRIVER_MAJOR: u32 = 12;
+const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 /// Calls the driver, and makes an error of anything but success. The caller's `unsafe` block covers the call.
 macro_rules! call {
@@ -63,7 +64,7 @@ impl Context {
         // SAFETY: the driver is used only once it is known to be there, and each pointer is to a local of the type
         // and size that the call fills.
         unsafe {
-            if !sys::is_culib_present() {
+            if libloading::Library::new(LIBRARY).is_err() {
                 return Err(no_device("NVIDIA's driver (libcuda) is not installed".into()));
             }
             match sys::cuInit(0) {
