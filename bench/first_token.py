@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5, help="turns that each engine takes after its first")
+    parser.add_argument("--repeats", type=int, default=1, help="runs in a row in each turn, of which the last counts")
     parser.add_argument("--llama-bench", type=Path, help="default: the one that build-llama-cpp made")
     parser.add_argument("--flashweld", type=Path, default=ROOT / "target/release/flashweld")
     args = parser.parse_args()
@@ -48,10 +49,10 @@ def main() -> None:
         peer = [llama_bench, "-m", model, "-p", tokens, "-n", 0, "-r", 1, "--no-warmup", "-o", "jsonl", *placement]
         own = [args.flashweld, "run", model, PROMPT, "--raw", "-n", 1, "--device", args.device]
         # The first turn fills the page cache, and compiles kernels.
-        turns = [
-            [seconds_to_output([*command, "--threads", args.threads]) for command in (peer, own)]
-            for _ in range(1 + args.rounds)
-        ]
+        commands = [[*command, "--threads", args.threads] for command in (peer, own)]
+        turns = [[seconds_to_output(command) for command in commands]]
+        for _ in range(args.rounds):
+            turns.append([[seconds_to_output(command) for _ in range(args.repeats)][-1] for command in commands])
         cells = [
             f"{statistics.median(each):.3f} ({min(each):.3f} to {max(each):.3f})"
             for each in zip(*turns[1:], strict=True)

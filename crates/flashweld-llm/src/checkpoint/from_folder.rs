@@ -17,7 +17,7 @@ use crate::{
     read_text,
 };
 
-const MAX_JSON_BYTES: u64 = 64 << 20;
+const MAX_JSON_BYTES: u64 = 256 << 20;
 /// The modules of a multimodal model that text never goes through.
 const VISION_MODULES: [&str; 2] = ["vision_tower.", "multi_modal_projector."];
 
