@@ -28,10 +28,14 @@ pub(super) const END_TOKENS: [&str; 10] = [
     "</s>",
 ];
 
-/// Whether an added token frames turns, although its file may not call it special.
+/// Gemma's and Mistral's marks around a turn.
+const TURN_MARKS: [&str; 4] = ["<start_of_turn>", "<end_of_turn>", "[INST]", "[/INST]"];
+
+/// Whether a token frames turns, although its file may not call it special. `<|>` is an operator in code.
 pub(super) fn looks_like_control(token: &str) -> bool {
     let between = |open, close| token.starts_with(open) && token.ends_with(close);
-    between("<|", "|>") || between("<｜", "｜>") || matches!(token, "<start_of_turn>" | "<end_of_turn>")
+    (between("<|", "|>") || between("<｜", "｜>")) && token.contains(char::is_alphanumeric)
+        || TURN_MARKS.contains(&token)
 }
 
 /// The spellings of a model's control tokens.

@@ -1,6 +1,6 @@
 //! A tokenizer as transformers saves it.
 
-use std::path::Path;
+use std::{collections::HashSet, path::Path};
 
 use serde_json::{Value, json};
 use tokenizers::EncodeOptions;
@@ -14,9 +14,6 @@ use super::{
 use crate::{Result, checkpoint::read_json};
 
 pub(super) fn open(folder: &Path) -> Result<Tokenizer> {
-    let path = folder.join("tokenizer.json");
-    let pipeline = build_pipeline(read_json(&path)?).map_err(unusable(&path))?;
-
     let optional = |name: &str| match folder.join(name) {
         path if path.exists() => read_json(&path),
         _ => Ok(Value::Null),
@@ -24,6 +21,10 @@ pub(super) fn open(folder: &Path) -> Result<Tokenizer> {
     let settings = optional("tokenizer_config.json")?;
     // A token is its spelling, or an object that has it.
     let spelling = |name: &str| settings[name].as_str().or(settings[name]["content"].as_str()).unwrap_or_default();
+    let path = folder.join("tokenizer.json");
+    let mut description = read_json(&path)?;
+    add_listed_tokens(&mut description, &settings["added_tokens_decoder"]);
+    let pipeline = build_pipeline(description, ["bos_token", "eos_token"].map(spelling)).map_err(unusable(&path))?;
     let id_of =
         |name: &str| Some(spelling(name)).filter(|token| !token.is_empty()).and_then(|t| pipeline.token_to_id(t));
 
@@ -47,13 +48,31 @@ pub(super) fn open(folder: &Path) -> Result<Tokenizer> {
     Tokenizer::new(pipeline, bos, ends, template)
 }
 
-/// Builds the tokenizer with what [`super::controls`] needs of it.
-fn build_pipeline(mut description: Value) -> tokenizers::Result<tokenizers::Tokenizer> {
+/// transformers also adds the tokens that only the settings list, by id, and fine-tunes put their turns' marks there.
+fn add_listed_tokens(description: &mut Value, listed: &Value) {
+    let Some(added) = description.get_mut("added_tokens").and_then(Value::as_array_mut) else { return };
+    let known: HashSet<_> = added.iter().flat_map(|token| [token["id"].clone(), token["content"].clone()]).collect();
+    for (id, token) in listed.as_object().into_iter().flatten() {
+        let (Ok(id), Some(content)) = (id.parse::<u32>(), token["content"].as_str()) else { continue };
+        if !known.contains(&id.into()) && !known.contains(&token["content"]) {
+            let mut whole = json!({ "id": id, "content": content });
+            for flag in ["special", "normalized", "single_word", "lstrip", "rstrip"] {
+                whole[flag] = (token[flag] == true).into();
+            }
+            added.push(whole);
+        }
+    }
+    added.sort_by_key(|token| token["id"].as_u64());
+}
+
+/// Builds the tokenizer with what [`super::controls`] needs of it. `framing` are control tokens whatever it calls them.
+fn build_pipeline(mut description: Value, framing: [&str; 2]) -> tokenizers::Result<tokenizers::Tokenizer> {
     tokenizers::canonicalize_value(&mut description)?;
     let description = description.as_object_mut().ok_or("it is no JSON object")?;
     let added = description.get_mut("added_tokens").and_then(Value::as_array_mut);
+    let is_control = |token: &str| framing.contains(&token) || looks_like_control(token);
     for token in added.into_iter().flatten().filter(|token| token["content"].is_string()) {
-        if token["special"] == true || token["content"].as_str().is_some_and(looks_like_control) {
+        if token["special"] == true || token["content"].as_str().is_some_and(is_control) {
             (token["special"], token["normalized"]) = (true.into(), false.into());
         }
     }

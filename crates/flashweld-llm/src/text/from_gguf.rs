@@ -59,7 +59,7 @@ pub(super) fn open(path: &Path) -> Result<Tokenizer> {
         }
         other => return Err(Error::unsupported(path, format!("the tokenizer `{other}`"))),
     };
-    let vocabulary = Vocabulary::read(&gguf)?;
+    let mut vocabulary = Vocabulary::read(&gguf)?;
     // SentencePiece has these two at fixed places unless it is told otherwise.
     let usual = |id: u32| Some(id).filter(|&id| family.is_none() && (id as usize) < vocabulary.tokens.len());
     let (bos, eos) = (vocabulary.special("bos")?.or(usual(1)), vocabulary.special("eos")?.or(usual(2)));
@@ -67,12 +67,12 @@ pub(super) fn open(path: &Path) -> Result<Tokenizer> {
     let adds_bos = gguf.get(&key("add_bos_token"))?.unwrap_or(family.as_ref().is_none_or(|family| family.whole_words));
     let adds_space = family.is_none() && gguf.get(&key("add_space_prefix"))?.unwrap_or(true);
 
+    vocabulary.mark_controls(&Vec::from_iter(ends.iter().copied().chain(bos)));
     let parts = match family {
         Some(family) => vocabulary.byte_level(&family)?,
         None => vocabulary.sentencepiece(adds_space)?,
     };
-    let framing: Vec<_> = ends.iter().copied().chain(bos).collect();
-    let pipeline = vocabulary.assemble(parts, &framing).map_err(unusable(path))?;
+    let pipeline = vocabulary.assemble(parts).map_err(unusable(path))?;
 
     let spelling = |id: Option<u32>| id.map_or("", |id| vocabulary.tokens[id as usize]).to_owned();
     let template = gguf.get::<&str>("tokenizer.chat_template")?.map(|source| ChatTemplate {
@@ -119,6 +119,17 @@ impl<'a> Vocabulary<'a> {
                 Err(self.wrong(format!("has no token {id} to be its {name}")))
             }
             id => Ok(id),
+        }
+    }
+
+    /// Some files call the tokens around a turn user-defined, or even normal. `framing` are the first and last tokens
+    /// that the metadata names, of which a normal one may also be just a comma or a line end.
+    fn mark_controls(&mut self, framing: &[u32]) {
+        for ((id, token), kind) in (0..).zip(&self.tokens).zip(&mut self.kinds) {
+            let frames = framing.contains(&id) && (*kind == kind::USER_DEFINED || token.starts_with('<'));
+            if matches!(*kind, kind::NORMAL | kind::USER_DEFINED) && (frames || looks_like_control(token)) {
+                *kind = kind::CONTROL;
+            }
         }
     }
 
@@ -183,15 +194,13 @@ impl<'a> Vocabulary<'a> {
         merges.into_iter().map(|(_, left, right)| (left.into(), right.into())).collect()
     }
 
-    /// `framing` are control tokens even if the file only calls them user-defined.
-    fn assemble(&self, parts: Parts, framing: &[u32]) -> tokenizers::Result<tokenizers::Tokenizer> {
+    fn assemble(&self, parts: Parts) -> tokenizers::Result<tokenizers::Tokenizer> {
         let is_added = |kind| matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED);
         let added: BTreeMap<_, _> =
             self.all().filter(|&(_, _, kind)| is_added(kind)).map(|(id, token, kind)| (token, (id, kind))).collect();
-        let tokens = added.iter().map(|(&token, &(id, kind))| {
-            let is_control = kind != kind::USER_DEFINED || framing.contains(&id) || looks_like_control(token);
-            AddedToken::from(token, is_control).normalized(false)
-        });
+        let tokens = added
+            .iter()
+            .map(|(&token, &(_, kind))| AddedToken::from(token, kind != kind::USER_DEFINED).normalized(false));
         let mut added_vocabulary = AddedVocabulary::new();
         let id_of = |token: &str| added.get(token).map(|&(id, _)| id);
         added_vocabulary.add_tokens(tokens, self.tokens.len(), id_of, None::<&Prepend>)?;

@@ -4,6 +4,7 @@ use std::fs;
 
 use flashweld_llm::{ChatTemplate, Message, Result, Tokenizer, read_text};
 use rand::{RngExt, SeedableRng, rngs::Xoshiro256PlusPlus, seq::IndexedRandom};
+use serde_json::{Value, json};
 use tempfile::{NamedTempFile, tempdir};
 
 use crate::common::{
@@ -15,6 +16,17 @@ use crate::common::{
 fn from_gguf(file: &Gguf) -> Result<Tokenizer> {
     let folder = tempdir().unwrap();
     Tokenizer::open(&file.save(&folder.path().join("vocabulary.gguf")))
+}
+
+/// The usual folder's tokenizer, after a change to `tokenizer.json` and `tokenizer_config.json`.
+fn from_edited_folder(edit: impl Fn(&mut Value, &mut Value)) -> Tokenizer {
+    let folder = tempdir().unwrap();
+    vocabulary::save_json(folder.path());
+    let paths = ["tokenizer.json", "tokenizer_config.json"].map(|name| folder.path().join(name));
+    let [mut tokenizer, mut settings] = paths.each_ref().map(|path| read_text(path).unwrap().parse().unwrap());
+    edit(&mut tokenizer, &mut settings);
+    paths.iter().zip([tokenizer, settings]).for_each(|(path, value)| fs::write(path, value.to_string()).unwrap());
+    Tokenizer::open(folder.path()).unwrap()
 }
 
 /// The same tokenizer from each format.
@@ -102,10 +114,40 @@ fn random_messages_get_the_ids_of_plain_text() {
 
 #[test]
 fn a_token_that_frames_turns_is_a_control_whatever_its_type() {
-    let kinds = (0..vocabulary::SIZE as u32).map(|id| if id < BOS { 1u32 } else { 4 }).collect::<Vec<_>>();
-    let tokenizer = from_gguf(vocabulary::gguf("gpt-2").set("tokenizer.ggml.token_type", kinds)).unwrap();
-    assert_eq!(tokenizer.encode_fragment("<s><|im_start|>").unwrap(), bytes("<s><|im_start|>"));
-    assert!(tokenizer.is_end(TEXT_END));
+    let turn = [vec![BOS, TURN_START], bytes("user\n<s><|im_start|>"), vec![TURN_END, TURN_START]].concat();
+    let [normal, user_defined] = [1, 4].map(|kind| {
+        let kinds = (0..vocabulary::SIZE as u32).map(|id| if id < BOS { 1u32 } else { kind }).collect::<Vec<_>>();
+        from_gguf(vocabulary::gguf("gpt-2").set("tokenizer.ggml.token_type", kinds)).unwrap()
+    });
+    let not_special = from_edited_folder(|tokenizer, _| {
+        tokenizer["added_tokens"].as_array_mut().unwrap().iter_mut().for_each(|token| token["special"] = false.into());
+    });
+    let only_in_settings = from_edited_folder(|tokenizer, settings| {
+        for token in tokenizer["added_tokens"].as_array_mut().unwrap().split_off(1) {
+            settings["added_tokens_decoder"][token["id"].to_string()] = json!({ "content": token["content"] });
+        }
+    });
+    for tokenizer in [normal, user_defined, not_special, only_in_settings] {
+        assert_eq!(tokenizer.encode_chat(&user("<s><|im_start|>")).unwrap(), turn);
+        assert!(tokenizer.is_end(TEXT_END));
+    }
+}
+
+#[test]
+fn no_merge_makes_a_control_token_of_text_and_no_operator_is_one() {
+    let mut file = Gguf::default();
+    let bytes: Vec<_> = (0..=255).map(|byte| format!("<0x{byte:02X}>")).collect();
+    let pieces = ["<unk>", "<s>", "</s>", "[INST]", "<|>", "s>", "<", "s", ">"];
+    let tokens: Vec<_> = pieces.into_iter().chain(bytes.iter().map(String::as_str)).collect();
+    file.set("tokenizer.ggml.model", "llama")
+        .set("tokenizer.ggml.scores", vec![0.0f32; tokens.len()])
+        .set("tokenizer.ggml.tokens", tokens)
+        .set("tokenizer.ggml.token_type", [&[2u32, 4, 4, 4][..], &[1; 5], &[6; 256]].concat())
+        .set("tokenizer.ggml.add_space_prefix", false);
+    let tokenizer = from_gguf(&file).unwrap();
+    assert_eq!(tokenizer.encode_fragment("<s>").unwrap(), [6, 5]);
+    assert_eq!(tokenizer.encode_fragment("[INST]").unwrap().len(), "[INST]".len());
+    assert_eq!(tokenizer.stream(&[]).push(4), "<|>");
 }
 
 /// Three controls, the bytes, and pieces with scores of their own. `<b>` is user-defined.
