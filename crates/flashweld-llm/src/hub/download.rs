@@ -195,9 +195,11 @@ impl<'a> Download<'a> {
         let endpoint = &self.hub.endpoint;
         let reason = match error {
             ureq::Error::StatusCode(status @ (401 | 403 | 404)) => {
-                format!(
-                    "{endpoint} has no such open model (HTTP {status}); check the name, and set HF_TOKEN for a gated or private one"
-                )
+                let remedy = match self.hub.token {
+                    None => "set HF_TOKEN for a gated or private one",
+                    Some(_) => "that your token is valid and its account has accepted the model's licence",
+                };
+                format!("{endpoint} has no such open model (HTTP {status}); check the name, and {remedy}")
             }
             other => format!("its download from {endpoint} failed ({other}): try again to resume it"),
         };

@@ -186,6 +186,14 @@ fn an_unsupported_model_is_refused_before_its_weights_are_fetched() {
 }
 
 #[test]
+fn a_refusal_asks_for_a_token_only_if_there_is_none() {
+    let mut server = Server::start(1, json!({}));
+    assert_refused(server.locate("tests/gated"), "has accepted the model's licence");
+    server.hub.token = None;
+    assert_refused(server.locate("tests/gated"), "set HF_TOKEN");
+}
+
+#[test]
 fn a_local_model_needs_no_cache() {
     let mut server = Server::start(1, json!({}));
     server.hub.cache = None;
