@@ -14,6 +14,11 @@ fn quantize_writes_a_file_that_runs_as_quantizing_at_load_does() {
     assert_eq!(answer("out.gguf"), answer("tiny.gguf --quantize q5_k_m"));
 }
 
+#[test]
+fn a_folder_s_name_is_no_output() {
+    Folder::with(&Tiny::floats(LLAMA)).assert_refuses("quantize tiny.gguf new/", "give the name of a file");
+}
+
 #[cfg(unix)]
 #[test]
 fn a_file_that_does_not_fit_leaves_nothing_behind() {

@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, ErrorKind, Seek, SeekFrom, Write},
-    path::{Path, PathBuf},
+    path::{Path, PathBuf, is_separator},
     sync::{Mutex, PoisonError},
 };
 
@@ -21,8 +21,11 @@ pub(super) struct Output<'a> {
 
 /// Refuses a path that is one of `inputs` by any name, or that a finished file must not take the place of.
 pub(super) fn require_apart(path: &Path, inputs: impl IntoIterator<Item = PathBuf>) -> Result<()> {
+    let no_file = || Error::malformed(path, "is not a regular file: give the name of a file to write");
+    // Renaming to a folder's name would fail only after all the work.
+    ensure!(!path.to_string_lossy().ends_with(is_separator), no_file());
     let Ok(existing) = path.metadata() else { return Ok(()) };
-    ensure!(existing.is_file(), Error::malformed(path, "is not a regular file: give the name of a file to write"));
+    ensure!(existing.is_file(), no_file());
     let is_output = |input: PathBuf| input.is_file() && same_file::is_same_file(input, path).unwrap_or(false);
     ensure!(
         !inputs.into_iter().any(is_output),
