@@ -32,7 +32,9 @@ pub fn converse(mut chat: Chat<'_>, mut first: Option<String>, settings: &Settin
     if is_live {
         eprintln!("{HELP}");
     }
-    while let Some(question) = first.take().map_or_else(|| read_message(is_live), |first| Ok(Some(first)))? {
+    while let Some(question) =
+        first.take().map_or_else(|| read_message(&mut stdin().lock(), is_live), |first| Ok(Some(first)))?
+    {
         interrupted.store(false, Ordering::Relaxed);
         match question.trim() {
             "" => continue,
@@ -65,24 +67,45 @@ pub fn converse(mut chat: Chat<'_>, mut first: Option<String>, settings: &Settin
 }
 
 /// The next message, unless stdin has ended.
-fn read_message(is_live: bool) -> Result<Option<String>> {
+fn read_message(input: &mut impl BufRead, is_live: bool) -> Result<Option<String>> {
     let mut message: Option<String> = None;
     loop {
         if is_live {
             eprint!("{}", if message.is_none() { "\n> " } else { ". " });
         }
         let mut bytes = Vec::new();
-        if stdin().lock().read_until(b'\n', &mut bytes).context("cannot read stdin")? == 0 {
+        if input.read_until(b'\n', &mut bytes).context("cannot read stdin")? == 0 {
             if is_live {
                 eprintln!();
             }
             return Ok(message);
         }
-        let line = decode_text(&*bytes, Path::new("stdin"))?;
+        let line = match decode_text(&*bytes, Path::new("stdin")) {
+            // Backspace takes only one byte of a character in a terminal that is not set to UTF-8.
+            Err(Error::Malformed { .. }) if is_live => {
+                eprintln!(
+                    "note: that line is not UTF-8, so type it again; `stty iutf8` makes Backspace take whole characters"
+                );
+                continue;
+            }
+            decoded => decoded?,
+        };
         let line = line.trim_end_matches(['\r', '\n']);
         match line.strip_suffix('\\') {
             Some(start) => message.get_or_insert_default().extend([start, "\n"]),
             None => return Ok(Some(message.unwrap_or_default() + line)),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_garbled_line_can_be_typed_again_and_fails_a_script() {
+        let typed: &[u8] = b"a\\\n\xC3b\nb\n";
+        assert_eq!(read_message(&mut { typed }, true).unwrap().unwrap(), "a\nb");
+        assert!(read_message(&mut { typed }, false).unwrap_err().to_string().contains("not UTF-8"));
     }
 }
