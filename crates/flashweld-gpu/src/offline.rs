@@ -74,7 +74,7 @@ impl Backend for Offline {
 }
 
 /// What CubeCL's front end asks of a device that its runtimes have not opened.
-pub(crate) fn properties(target: Target) -> Arc<DeviceProperties> {
+pub(crate) fn properties(target: Target) -> DeviceProperties {
     let (plane, units) = (target.plane as u32, target.max_units as u32);
     let hardware = HardwareProperties {
         plane_size_min: plane,
@@ -99,5 +99,5 @@ pub(crate) fn properties(target: Target) -> Arc<DeviceProperties> {
     let timing = cubecl::profile::TimingMethod::Device;
     let mut properties = DeviceProperties::new(Default::default(), memory, hardware, timing, identity);
     cubecl_cpp::register_supported_types(&mut properties);
-    Arc::new(properties)
+    properties
 }

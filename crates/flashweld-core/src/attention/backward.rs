@@ -32,7 +32,7 @@ pub struct AttentionBackward {
     /// Whether the f32 gradient of each head's sink is written.
     pub sinks: bool,
     /// Whether a GPU computes all three gradients in one kernel, where it has one for the call. That is faster on long
-    /// sequences, and takes a workspace of twice the queries' size.
+    /// sequences, and takes a workspace of an f32 copy of the queries.
     pub one_pass: Switch,
     /// Lets that kernel sum the queries' gradient in any order, which is faster, and changes last bits from run to run.
     pub unordered: bool,

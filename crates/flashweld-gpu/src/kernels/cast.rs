@@ -32,6 +32,13 @@ pub fn element_count(#[comptime] role: Role, #[comptime] dtype: Dtype) -> usize 
     if comptime![dtype == Dtype::F16] { operand::<f16>(role).len() } else { operand::<u16>(role).len() }
 }
 
+/// Rounds to the nearest even, and keeps a NaN from carrying into its sign. A shader may have no bf16, or truncate to it.
+#[cube]
+pub fn bf16_bits(value: f32) -> u32 {
+    let bits = u32::reinterpret(value);
+    select(bits & 0x7FFF_FFFF > 0x7F80_0000, 0x7FC0u32, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+}
+
 #[cube]
 pub fn store_element(#[comptime] role: Role, index: usize, value: f32, #[comptime] dtype: Dtype) {
     if comptime![dtype == Dtype::F32] {
@@ -41,11 +48,8 @@ pub fn store_element(#[comptime] role: Role, index: usize, value: f32, #[comptim
         let mut buffer = operand::<f16>(role);
         buffer[index] = f16::cast_from(value);
     } else {
-        // Shaders have no bf16. This rounds to the nearest even, and keeps a NaN from carrying into its sign.
-        let bits = u32::reinterpret(value);
-        let rounded = select(bits & 0x7FFF_FFFF > 0x7F80_0000, 0x7FC0u32, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
         let mut buffer = operand::<u16>(role);
-        buffer[index] = u16::cast_from(rounded);
+        buffer[index] = u16::cast_from(bf16_bits(value));
     }
 }
 

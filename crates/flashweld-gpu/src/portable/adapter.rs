@@ -54,7 +54,7 @@ pub fn beats_the_cpu(kind: DeviceKind) -> Result<bool> {
         return Ok(false);
     }
     let adapter = Adapter::open(kind)?;
-    let has_matrices = cooperative(adapter.heap.client.properties()).is_some();
+    let has_matrices = cooperative(kind, adapter.heap.client.properties()).is_some();
     Ok(adapter.kind == wgpu::DeviceType::DiscreteGpu || adapter.kind == wgpu::DeviceType::IntegratedGpu && has_matrices)
 }
 
@@ -77,10 +77,11 @@ impl Adapter {
         let mut client = WgpuRuntime::<runtime::AutoCompiler>::client(&device);
         // SAFETY: it only allocates, and with one stream all threads share one pool.
         unsafe { client.set_stream(StreamId { value: 0 }) };
-        let (info, mut properties) = (setup.adapter.get_info(), client.properties().clone());
+        let info = setup.adapter.get_info();
         let spirv = (kind == DeviceKind::Vulkan).then(|| {
             let mut options = WgpuCompilationOptions::default();
-            runtime::vulkan::register_vulkan_features(&setup.adapter, &mut properties, &mut options);
+            #[cfg(not(target_os = "macos"))]
+            runtime::vulkan::register_vulkan_features(&setup.adapter, &mut client.properties().clone(), &mut options);
             options.vulkan.push_constant_size = IMMEDIATE_BYTES;
             options
         });
@@ -101,8 +102,8 @@ impl Adapter {
             |reason| Error::Unusable { device: format!("{}: {}", kind.name(), properties.identity.name), reason };
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let cooperative = match variable(LEVEL_VARIABLE).as_deref() {
-            None => cooperative(properties),
-            Some("metal") => cooperative(properties).map(|own| Cooperative { plane: own.plane.max(32), ..own }),
+            None => cooperative(kind, properties),
+            Some("metal") => cooperative(kind, properties).map(|own| Cooperative { plane: own.plane.max(32), ..own }),
             Some("portable") => None,
             Some(level) => {
                 return Err(unusable(format!("{LEVEL_VARIABLE} is {level:?}, but must be `metal` or `portable`")));
@@ -148,7 +149,7 @@ impl Adapter {
 }
 
 /// The largest fragments that the kernels can use.
-fn cooperative(properties: &DeviceProperties) -> Option<Cooperative> {
+fn cooperative(api: DeviceKind, properties: &DeviceProperties) -> Option<Cooperative> {
     let shapes = |kind| {
         let (operand, sum) = (ElemType::Float(kind), ElemType::Float(FloatKind::F32));
         let configs = properties.features.matmul.cmma.iter();
@@ -160,5 +161,7 @@ fn cooperative(properties: &DeviceProperties) -> Option<Cooperative> {
     let best @ [rows, columns, depth] = usable.max_by_key(|shape| shape.iter().product::<usize>())?;
     let (plane, bf16) =
         (properties.hardware.plane_size_max as usize, shapes(FloatKind::BF16).any(|shape| shape == best));
-    (plane <= MAX_PLANE).then_some(Cooperative { rows, columns, depth, plane, bf16 })
+    // CubeCL reports them for the GPUs of Intel Macs too, which have none, and whose planes vary.
+    let is_real = api != DeviceKind::Metal || (properties.hardware.plane_size_min, plane) == (32, 32);
+    (is_real && plane <= MAX_PLANE).then_some(Cooperative { rows, columns, depth, plane, bf16 })
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use cubecl::{ir::TargetProperties, prelude::KernelDefinition};
 use cubecl_cpp::{
     MslCompiler,
-    shared::{CompilationOptions, MslComputeKernel},
+    metal::{arch::MetalArchitecture, supported_cmma_combinations_metal},
+    shared::{CompilationOptions, MslComputeKernel, register_wmma_features},
 };
 use cubecl_runtime::compiler::{CompilationError, Compiler};
 use flashweld_core::{
@@ -32,7 +33,7 @@ pub fn open_metal_compiler() -> Arc<dyn Backend> {
         shared_bytes: MIN_SHARED_BYTES,
         max_units: APPLE_UNITS,
         cuda: None,
-        cooperative: Some(Cooperative { rows: 8, columns: 8, depth: 8, plane: 32, bf16: true }),
+        cooperative: Some(Cooperative { rows: 8, columns: 8, depth: 8, plane: 32, bf16: false }),
         buffer_bytes: u32::MAX as usize / ALIGNMENT * ALIGNMENT,
     };
     let (kind, max_buffer_bytes) = (DeviceKind::Metal, Some(target.buffer_bytes));
@@ -41,16 +42,18 @@ pub fn open_metal_compiler() -> Arc<dyn Backend> {
 }
 
 pub(super) fn translate(definition: KernelDefinition) -> Result<MslComputeKernel, CompilationError> {
-    MslCompiler::default().compile(definition, &CompilationOptions::default())
+    let mut kernel = MslCompiler::default().compile(definition, &CompilationOptions::default())?;
+    // wgpu compiles with Metal's default of fast math, which assumes that there are no infinities. Masks are -∞.
+    kernel.source.insert_str(0, "#pragma METAL fp math_mode(safe)\n");
+    Ok(kernel)
 }
 
 fn check(program: &dyn Program, target: Target) -> Result<()> {
     let refuse = |log| Error::Compile { kernel: program.name().into(), log };
-    let (definition, arguments) = define(program, properties(target), TargetProperties::default());
+    let mut properties = properties(target);
+    register_wmma_features(supported_cmma_combinations_metal(&MetalArchitecture::Metal3), &mut properties);
+    let (definition, arguments) = define(program, Arc::new(properties), TargetProperties::default());
     let kernel = translate(definition).map_err(|error| refuse(error.to_string()))?;
-    if let Ok(dir) = std::env::var("FW_DUMP") {
-        std::fs::write(format!("{dir}/{}-{}.metal", program.name(), kernel.source.len()), &kernel.source).unwrap();
-    }
     let limits = [
         ("bytes of shared memory", kernel.shared_memory_size, target.shared_bytes),
         ("buffers", arguments.len(), BINDINGS),

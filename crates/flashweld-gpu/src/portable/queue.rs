@@ -1,6 +1,6 @@
 //! Calls and copies, as work on the adapter's stream.
 
-use std::any::Any;
+use std::{any::Any, sync::Mutex};
 
 use cubecl::wgpu::wgpu;
 use flashweld_core::{
@@ -12,7 +12,7 @@ use flashweld_core::{
 use super::{
     memory::Range,
     shader::Shader,
-    stream::{Signal, Stream},
+    stream::{Signal, Stream, TRANSFER_BYTES},
 };
 use crate::{
     Target,
@@ -35,11 +35,13 @@ fn is_in_words(span: &Span) -> bool {
 }
 
 impl Submitter {
-    fn fetch(&self, range: Range<'_>) -> Result<Vec<u8>> {
-        let mut posted = Posted::new(self.stream, range.bytes);
-        posted.request(range)?;
-        posted.collect()?;
-        Ok(posted.contents)
+    fn fetch(&self, range: Range<'_>, target: &mut [u8]) -> Result<()> {
+        for (index, part) in target.chunks_mut(TRANSFER_BYTES).enumerate() {
+            let mut posted = Posted::new(self.stream, part.len());
+            posted.request(range.part(index * TRANSFER_BYTES, part.len()))?;
+            part.copy_from_slice(posted.collect()?);
+        }
+        Ok(())
     }
 }
 
@@ -60,19 +62,24 @@ impl Queue for Submitter {
             return self.stream.write(Range::of(target), source);
         }
         let (words, within) = Range::of(target).widened(WORD);
-        let mut contents = self.fetch(words)?;
+        // Two threads may each write a part of one word.
+        static REWRITING: Mutex<()> = Mutex::new(());
+        let (_rewriting, mut contents) = (REWRITING.lock(), vec![0; words.bytes]);
+        self.fetch(words, &mut contents)?;
         contents[within..][..source.len()].copy_from_slice(source);
         self.stream.write(words, &contents)
     }
 
     unsafe fn read(&self, source: &Span, target: &mut [u8]) -> Result<()> {
-        self.fetch(Range::of(source)).map(|contents| target.copy_from_slice(&contents))
+        self.fetch(Range::of(source), target)
     }
 
     unsafe fn copy(&self, source: &Span, target: &Span) -> Result<()> {
         if source.bytes == 0 || !is_in_words(source) || !is_in_words(target) {
+            let mut contents = vec![0; source.bytes];
+            self.fetch(Range::of(source), &mut contents)?;
             // SAFETY: the caller's contract covers the target, and the contents are as long as it.
-            return unsafe { self.write(target, &self.fetch(Range::of(source))?) };
+            return unsafe { self.write(target, &contents) };
         }
         // wgpu does not copy within one buffer, which two allocations may share.
         let [(from, from_offset), (to, to_offset)] =

@@ -31,7 +31,8 @@ const HEAVY_LAUNCHES: usize = 16;
 const HEAVY_TOKENS: u32 = 64;
 /// The uploads that may be on their way at a time, each of which has a copy in host memory.
 const UPLOAD_BYTES: usize = 256 << 20;
-const WRITE_BYTES: usize = 32 << 20;
+/// The most bytes that go to the device, or come from it, at once.
+pub(super) const TRANSFER_BYTES: usize = 32 << 20;
 /// Waking from a sleep takes a good share of a decode step, so a wait for a GPU spins this long first.
 const SPIN: Duration = Duration::from_millis(20);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
@@ -191,13 +192,13 @@ impl Stream {
 
     /// The range is whole words.
     pub fn write(&self, range: Range<'_>, contents: &[u8]) -> Result<()> {
-        for (index, part) in contents.chunks(WRITE_BYTES).enumerate() {
+        for (index, part) in contents.chunks(TRANSFER_BYTES).enumerate() {
             let mut waiting = self.lock();
             // wgpu puts a write before the next submission, so what came earlier must have gone.
             if waiting.encoder.is_some() {
                 self.submit(&mut waiting);
             }
-            self.queue.write_buffer(range.buffer, range.offset + (index * WRITE_BYTES) as u64, part);
+            self.queue.write_buffer(range.buffer, range.offset + (index * TRANSFER_BYTES) as u64, part);
             waiting.uploaded += part.len();
             if waiting.uploaded > UPLOAD_BYTES {
                 waiting.uploaded = 0;

@@ -52,7 +52,9 @@ impl<'a> OnePass<'a> {
     pub fn pays(&self) -> bool {
         let forward = &self.over_queries.attention;
         let scores = seen_keys(forward, 0) / if forward.window == Window::FULL { 1 } else { 2 };
-        scores >= LEAST_SCORES
+        let whole_blocks = forward.extents()[0].tokens >= 4 * self.config.block;
+        whole_blocks
+            && scores >= LEAST_SCORES
             && Tiling::of(&self.over_keys.attention, &self.config).count() >= self.config.target.processors
     }
 

@@ -5,6 +5,7 @@
 //! row's level rises, and at the end.
 
 use cubecl::{cmma::Matrix, prelude::*};
+use flashweld_core::attention::Dtype;
 
 use super::{
     super::{
@@ -19,7 +20,8 @@ use crate::{
     Cooperative,
     kernels::{
         F2, U4,
-        collective::{filled, transpose_in_fours, unit, vector2},
+        cast::bf16_bits,
+        collective::{filled, pack_halves, transpose_in_fours, unit},
         cooperative::{Panel, Sums, multiply, multiply_panels, panel_bytes, slot},
         operands::read,
     },
@@ -265,8 +267,10 @@ impl<T: Float> Products for Fragments<T> {
             #[unroll]
             for word in 0..4usize {
                 let at = comptime![8 * sixteen + 2 * word];
-                let pair = Vector::<T, Const<2>>::cast_from(vector2::<f32>(weights[at], weights[comptime![at + 1]]));
-                words.insert(word, u32::reinterpret(pair));
+                let (low, high) = (weights[at], weights[comptime![at + 1]]);
+                let halves = comptime![config.variant.dtype == Dtype::F16];
+                words
+                    .insert(word, if halves { pack_halves(low, high) } else { bf16_bits(low) | bf16_bits(high) << 16 });
             }
             let row = lane_row(0usize, config) + unit() % 2 * 8;
             this.probabilities.store(row, comptime![2 * sixteen] + unit() % 4 / 2, transpose_in_fours(words));
