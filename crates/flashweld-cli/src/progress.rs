@@ -73,8 +73,12 @@ impl Planning {
             let watch = move || {
                 while dropped.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
                     if device.compilations() > compiled {
-                        let explain =
-                            || eprintln!("note: compiling kernels for this GPU; later runs find them in a cache");
+                        let later = if device.info().kind == DeviceKind::Cuda {
+                            "; later runs find them in a cache"
+                        } else {
+                            ""
+                        };
+                        let explain = || eprintln!("note: compiling kernels for this GPU{later}");
                         BARS.suspend(|| EXPLAINED.call_once(explain));
                         let _spinner = spinner("compiling");
                         _ = dropped.recv();

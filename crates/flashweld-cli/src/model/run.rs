@@ -4,6 +4,7 @@ use std::{
     io::{IsTerminal, stdin},
     panic::resume_unwind,
     path::{Path, PathBuf},
+    sync::mpsc,
     thread::{self, ScopedJoinHandle},
 };
 
@@ -121,19 +122,23 @@ impl Args {
 }
 
 impl Job<'_> {
-    /// Opens the device and loads the weights while another thread builds the tokenizer and tries the prompt. If that
-    /// fails, the command ends without waiting for the weights.
+    /// Opens the device and loads the weights while another thread builds the tokenizer, tries the prompt and
+    /// compiles its kernels. If that fails, the command ends without waiting for the weights.
     fn load(&self, device: &device::Options, path: &Path, checkpoint: &Checkpoint) -> Result<(Device, TextModel)> {
         let quantization = self.args.loading.quantize;
         thread::scope(|scope| {
-            let (worker, device) = (scope.spawn(|| self.open_tokenizer(path)), device.open()?);
-            if device.info().kind != DeviceKind::Cpu {
-                // A GPU took as long to open as the tokenizer, and can compile for this prompt while it loads.
-                let ((tokenizer, tokens), _planning) = (join(worker)?, Planning::on(&device));
-                let model =
-                    Model::load_for(&device, checkpoint, quantization, (&self.options, tokens), &mut byte_progress())?;
-                return Ok((device, TextModel { model, tokenizer }));
-            }
+            let (sender, opened) = mpsc::channel::<Device>();
+            let worker = scope.spawn(move || -> Result<Tokenizer> {
+                let (tokenizer, tokens) = self.open_tokenizer(path)?;
+                if let Some(gpu) = opened.recv().ok().filter(|device| device.info().kind != DeviceKind::Cpu) {
+                    let _planning = Planning::on(&gpu);
+                    Model::compile_for(&gpu, checkpoint, quantization, &self.options, tokens)?;
+                }
+                Ok(tokenizer)
+            });
+            let device = device.open()?;
+            // A worker that has already failed is joined below.
+            _ = sender.send(device.clone());
             let (mut worker, mut built, mut bar) = (Some(worker), None, Some(byte_progress()));
             let model = Model::load(&device, checkpoint, quantization, &mut |progress| {
                 bar.iter_mut().for_each(|show| show(progress));
@@ -145,7 +150,7 @@ impl Job<'_> {
                     outcome => built = built.take().or(outcome),
                 }
             })?;
-            let (tokenizer, _) = built.or_else(|| worker.map(join)).expect("the worker is joined once")?;
+            let tokenizer = built.or_else(|| worker.map(join)).expect("the worker is joined once")?;
             Ok((device, TextModel { model, tokenizer }))
         })
     }

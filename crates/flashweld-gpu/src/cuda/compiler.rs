@@ -3,13 +3,17 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use flashweld_core::{Error, Result};
+use xxhash_rust::xxh3::xxh3_128;
 
 use super::{
     cache::Cache,
     source::{self, Source},
     toolkit::Toolkit,
 };
-use crate::{Target, kernels::Program};
+use crate::{
+    Target,
+    kernels::{Program, operands::Argument},
+};
 
 /// What ptxas says when it serializes `wgmma`s or ignores `setmaxnreg`.
 const SLOW_PATH_REMARK: &str = "Potential Performance Loss";
@@ -26,7 +30,8 @@ pub(super) struct Compiler {
 }
 
 pub(super) struct Compiled {
-    pub source: Source,
+    pub arguments: Vec<Argument>,
+    pub shared_bytes: usize,
     /// A cubin, or PTX that ends with a zero byte.
     pub image: Vec<u8>,
 }
@@ -49,23 +54,46 @@ impl Compiler {
     }
 
     pub fn compile(&self, program: &dyn Program, target: Target) -> Result<Compiled> {
-        let source = source::generate(program, target)?;
         let mut options = vec![format!("--gpu-architecture={}", self.architecture), "--prec-div=false".into()];
-        let key = format!("{:?} {options:?}\n{}", self.toolkit.nvrtc.version(), source.text);
-        if let Some(image) = self.cache.as_ref().and_then(|cache| cache.get(&key)) {
-            return Ok(Compiled { source, image });
+        let setup = format!("{:?} {options:?}", self.toolkit.nvrtc.version());
+        // Generating a kernel's source takes longer than loading it. So this build also leaves a note of what it came to.
+        let note_key = buildid::build_id().map(|build| format!("{setup} {build:?} {program:?}"));
+        let cached = |key: &str| self.cache.as_ref()?.get(key);
+        let noted = || {
+            let note = String::from_utf8(cached(note_key.as_ref()?)?).ok()?;
+            let (shared_bytes, key) = note.split_once(' ')?;
+            let (image, shared_bytes) = (cached(key)?, shared_bytes.parse().ok()?);
+            Some(Compiled { arguments: source::arguments(program, target), shared_bytes, image })
+        };
+        if let Some(compiled) = noted() {
+            return Ok(compiled);
         }
+
+        let Source { text, arguments, shared_bytes } = source::generate(program, target)?;
+        let key = format!("{setup} {:032x}", xxh3_128(text.as_bytes()));
+        // A cache that cannot be written costs only the time of compiling again.
+        let keep = |key: &str, contents: &[u8]| self.cache.as_ref().map(|cache| cache.put(key, contents));
+        let image = match cached(&key) {
+            Some(image) => image,
+            None => {
+                options
+                    .extend(self.toolkit.includes.iter().map(|folder| format!("--include-path={}", folder.display())));
+                self.run_nvrtc(program, &text, &options).inspect(|image| _ = keep(&key, image))?
+            }
+        };
+        if let Some(note_key) = note_key {
+            keep(&note_key, format!("{shared_bytes} {key}").as_bytes());
+        }
+        Ok(Compiled { arguments, shared_bytes, image })
+    }
+
+    fn run_nvrtc(&self, program: &dyn Program, text: &str, options: &[String]) -> Result<Vec<u8>> {
         self.compilations.fetch_add(1, Ordering::Relaxed);
-        options.extend(self.toolkit.includes.iter().map(|folder| format!("--include-path={}", folder.display())));
         let refuse = |log| Error::Compile { kernel: program.name().into(), log };
-        let (image, remarks) = self.toolkit.nvrtc.compile(&source.text, &options, self.knows_gpu()).map_err(refuse)?;
+        let (image, remarks) = self.toolkit.nvrtc.compile(text, options, self.knows_gpu()).map_err(refuse)?;
         if let Some(remark) = remarks.lines().find(|line| self.strict && line.contains(SLOW_PATH_REMARK)) {
             return Err(refuse(remark.into()));
         }
-        if let Some(cache) = &self.cache {
-            // A cache that cannot be written costs only the time of compiling again.
-            cache.put(&key, &image).ok();
-        }
-        Ok(Compiled { source, image })
+        Ok(image)
     }
 }

@@ -226,7 +226,11 @@ unsafe impl Send for Function {}
 unsafe impl Sync for Function {}
 
 impl Function {
-    pub fn load(context: &Arc<Context>, program: &dyn Program, Compiled { source, image }: Compiled) -> Result<Self> {
+    pub fn load(
+        context: &Arc<Context>,
+        program: &dyn Program,
+        Compiled { arguments, shared_bytes, image }: Compiled,
+    ) -> Result<Self> {
         let _current = context.enter()?;
         let name = CString::new(program.name()).expect("kernel names are identifiers");
         let mut module = null_mut();
@@ -237,13 +241,13 @@ impl Function {
                 context: context.clone(),
                 module,
                 handle: null_mut(),
-                arguments: source.arguments,
+                arguments,
                 units: program.units() as u32,
-                shared_bytes: source.shared_bytes as u32,
+                shared_bytes: shared_bytes as u32,
             };
             call!(cuModuleGetFunction(&mut function.handle, module, name.as_ptr()))?;
             let set = |attribute, value| call!(cuFuncSetAttribute(function.handle, attribute, value));
-            set(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, source.shared_bytes as i32)?;
+            set(CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes as i32)?;
             if context.capability >= 90 {
                 // Two kernels share a multiprocessor only if they divide its memory between L1 and shared alike.
                 set(CUfunction_attribute::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)?;

@@ -24,9 +24,14 @@ pub(super) struct Source {
     pub shared_bytes: usize,
 }
 
+/// A program's buffers, which are known long before its source is.
+pub(super) fn arguments(program: &dyn Program, target: Target) -> Vec<Argument> {
+    define(program, properties(target).into(), TargetProperties::default()).1
+}
+
 pub(super) fn generate(program: &dyn Program, target: Target) -> Result<Source> {
     let refuse = |log| Error::Compile { kernel: program.name().into(), log };
-    let (definition, arguments) = define(program, properties(target), TargetProperties::default());
+    let (definition, arguments) = define(program, properties(target).into(), TargetProperties::default());
     let supports_features =
         CppSupportedFeatures { grid_constants: true, fast_math: true, dp4a: true, ..Default::default() };
     let kernel = CppCompiler::<Cuda>::default()

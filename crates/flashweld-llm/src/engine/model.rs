@@ -1,7 +1,5 @@
 //! A model's weights on a device.
 
-use std::{panic::resume_unwind, thread};
-
 use flashweld::{Buffer, Device, KvCache, QkvWeights, RopeFrequencies, Weights};
 use rayon::prelude::*;
 
@@ -52,29 +50,22 @@ impl Model {
         Loader { device, checkpoint, quantization, dequantized: false }.model(report)
     }
 
-    /// The same, while other threads compile the kernels with which a session of these options answers a prompt of
-    /// `prompt_tokens`.
-    pub fn load_for(
+    /// Compiles the kernels with which a session of these options answers a prompt of `prompt_tokens`. It needs no weights,
+    /// so another thread can call it while they load.
+    pub fn compile_for(
         device: &Device,
         checkpoint: &Checkpoint,
         quantization: Option<Quantization>,
-        (options, prompt_tokens): (&Options, usize),
-        report: &mut dyn FnMut(Progress<'_>),
-    ) -> Result<Self> {
+        options: &Options,
+        prompt_tokens: usize,
+    ) -> Result<()> {
         let (config, shapes) = (checkpoint.config(), &checkpoint.shapes(quantization));
         let sizes = Sizes::new(config, device.info().kind, options)?;
         sizes.require_room(prompt_tokens)?;
-        let compile = || {
-            let cache = &KvCache::new(device, sizes.cache_for(config, prompt_tokens))?;
-            let planner = Planner { device, config, shapes, cache, sampling: options.sampling };
-            let passes = sizes.passes(Job::Fill, 0, prompt_tokens, sizes.after_prompt(prompt_tokens));
-            passes.into_par_iter().try_for_each(|pass| planner.plans(pass).map(drop))
-        };
-        thread::scope(|scope| {
-            let compiler = scope.spawn(compile);
-            let model = Self::load(device, checkpoint, quantization, report)?;
-            compiler.join().unwrap_or_else(|panic| resume_unwind(panic)).map(|()| model)
-        })
+        let cache = &KvCache::new(device, sizes.cache_for(config, prompt_tokens))?;
+        let planner = Planner { device, config, shapes, cache, sampling: options.sampling };
+        let passes = sizes.passes(Job::Fill, 0, prompt_tokens, sizes.after_prompt(prompt_tokens));
+        passes.into_par_iter().try_for_each(|pass| planner.plans(pass).map(drop))
     }
 
     /// The same weights as [`Model::load`], with every quantized matrix expanded to F32. No kernel of the CPU rounds

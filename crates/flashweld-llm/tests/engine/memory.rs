@@ -29,16 +29,13 @@ fn the_forecast_is_what_a_full_session_takes() {
 }
 
 #[test]
-fn progress_rises_to_the_whole_and_a_long_prompt_is_refused_before_any() {
+fn progress_rises_to_the_whole_and_a_long_prompt_is_refused_without_the_weights() {
     let (folder, tiny) = (tempdir().unwrap(), Tiny::new(QWEN3, |_| WeightType::Q8_0));
     let (checkpoint, mut seen) = (Checkpoint::open(&tiny.gguf().save(&folder.path().join("m.gguf"))).unwrap(), vec![]);
-    let mut load = |tokens| {
-        Model::load_for(&cpu(), &checkpoint, None, (&Options::default(), tokens), &mut |at| {
-            seen.push((at.done, at.total))
-        })
-    };
-    assert_refused(load(CONTEXT as usize + 1), "1025 tokens do not fit in a context of 1024");
-    load(700).unwrap();
+    let compile = |tokens| Model::compile_for(&cpu(), &checkpoint, None, &Options::default(), tokens);
+    assert_refused(compile(CONTEXT as usize + 1), "1025 tokens do not fit in a context of 1024");
+    compile(700).unwrap();
+    Model::load(&cpu(), &checkpoint, None, &mut |at| seen.push((at.done, at.total))).unwrap();
     let matrices = tiny.tensors.values().filter(|tensor| tensor.dimensions.len() == 2);
     let total = matrices.map(|tensor| tensor.bytes.len() as u64).sum();
     assert!(seen.is_sorted() && seen[0] == (0, total) && seen.last() == Some(&(total, total)), "{seen:?}");
