@@ -16,8 +16,8 @@ NAME = "flashweld"
 _MARK = "_flashweld_layer"
 
 
-def layer_awaiting(key: torch.Tensor) -> "_Layer | None":
-    layer: _Layer | None = vars(key).pop(_MARK, None)
+def layer_of(key: torch.Tensor) -> "_Layer | None":
+    layer: _Layer | None = vars(key).get(_MARK)
     return layer
 
 
@@ -85,6 +85,8 @@ class _Layer(CacheLayerMixin):
         softcap: float | None,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
+        if not self.is_awaited:
+            raise NotImplementedError("CompressedCache cannot serve a model that attends twice to one layer's keys")
         self.is_awaited = False
         tensors = [tensor.transpose(1, 2) for tensor in (query, key, value)]
         batch, tokens, heads, dim = tensors[0].shape

@@ -17,11 +17,20 @@ FAMILIES = {
     "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 1.0},
     "gpt_oss": {"sliding_window": 12, "num_local_experts": 2, "num_experts_per_tok": 1},
 }
+SHARING = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+UNUSUAL = {
+    "gemma4_text": SHARING | {"vocab_size_per_layer_input": 100, "global_head_dim": 64},
+    "diffllama": {},
+}
 
 
 def tiny_pair(family, device):
     """A random model with our attention, and its twin with transformers' plain one."""
-    config = transformers.AutoConfig.for_model(family, **SIZES, **FAMILIES[family])
+    config = transformers.AutoConfig.for_model(family, **SIZES | (FAMILIES | UNUSUAL)[family])
     theirs = AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device).eval()
     ours = copy.deepcopy(theirs)
     ours.set_attn_implementation("flashweld")
@@ -101,6 +110,41 @@ def test_what_cannot_be_done_is_refused():
         ours(ids, torch.ones(1, 1, 4, 4, dtype=torch.bool), past_key_values=CompressedCache(ours.config))
     with pytest.raises(NotImplementedError, match="output_attentions"):
         ours(ids, output_attentions=True)
+
+
+@pytest.mark.parametrize("family", ["bloom", "xglm", "bigbird_pegasus", "deepseek_v4"])
+def test_a_model_that_would_misread_the_masks_is_refused(family):
+    with torch.device("meta"), pytest.raises(ValueError, match='cannot take attn_implementation="flashweld"'):
+        AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family), attn_implementation="flashweld")
+
+
+@pytest.mark.parametrize("name", ["sinks", "block_indices", "indices"])
+def test_an_argument_that_would_change_the_result_is_refused(name):
+    x, attend = torch.zeros(1, 2, 3, 8), transformers.AttentionInterface()["flashweld"]
+    with pytest.raises(NotImplementedError, match=f"`{name}`"):
+        attend(torch.nn.Module(), x, x, x, None, **{name: torch.zeros(1, 3, 2)})
+
+
+def test_learned_queries_serve_a_whole_batch():
+    query, key, interface = torch.randn(1, 2, 3, 8), torch.randn(4, 2, 5, 8), transformers.AttentionInterface()
+    calls = [
+        interface[name](torch.nn.Module(), query, key, key, None, is_causal=False) for name in ("flashweld", "sdpa")
+    ]
+    assert_close(calls[0][0], calls[1][0])
+
+
+@torch.no_grad()
+def test_layers_that_share_keys_have_the_plain_logits():
+    models, batch = tiny_pair("gemma4_text", "cpu"), {"input_ids": torch.randint(1, 100, (1, 20))}
+    assert_close(*(model(**batch, logits_to_keep=5).logits for model in models), tolerance=1e-4)
+    assert_close(*(generated_logits(model, batch, cache_implementation="static") for model in models), tolerance=1e-4)
+
+
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_the_compressed_cache_refuses_a_second_use_of_its_keys(family):
+    ours, ids = tiny_pair(family, "cpu")[0], torch.ones(1, 4, dtype=torch.long)
+    with pytest.raises(NotImplementedError, match="attends twice"):
+        ours.generate(ids, past_key_values=CompressedCache(ours.config), max_new_tokens=2)
 
 
 def smol(attention):
