@@ -255,7 +255,11 @@ def attend(
         query, key, value = library.cast(query, dtype), library.cast(key, dtype), library.cast(value, dtype)
     if mask is not None and library.dtype_name(mask.dtype) in FLOATS:
         mask = library.cast(mask, library.dtype_name(query.dtype))
-    if not options.log_sum_exp and library.needs_gradient((query, key, value, mask, sinks)):
+    if options.scale is not None and type(options.scale) is not float:
+        if library.needs_gradient([options.scale]):
+            raise NotImplementedError("the scale has no gradient: multiply the queries by it instead")
+        options = options._replace(scale=float(options.scale))
+    if not options.log_sum_exp and library.needs_gradient((query, key, value, mask, sinks, slopes)):
         options = Options(*options[:-3], True)
     if mask is None and sinks is None and slopes is None and options.dropout is None and not indices:
         return library.run(FORWARD, (query, key, value), options)

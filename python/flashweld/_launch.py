@@ -5,8 +5,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Hashable, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from . import _native
 from ._kernel import Kernel, Operand
@@ -15,7 +18,8 @@ KEPT_PLANS = 1024
 MOST_ALIGNMENT = 16
 
 Layout = tuple[Sequence[int], Sequence[int], Any, Any, int]
-"""An array's shape, strides, type and device, and its address modulo `MOST_ALIGNMENT`."""
+"""An array's shape, strides, type and device, and its address modulo `MOST_ALIGNMENT`, which is odd if its memory
+does not hold its values."""
 
 
 class Library(Hashable, Protocol):
@@ -79,16 +83,18 @@ def open_device(name: str, threads: int | None) -> _native.Device:
 
 class _Prepared(NamedTuple):
     copied: Sequence[int]
-    """The inputs that must be copied first. If there are any, nothing else is filled in."""
-    outputs: Sequence[tuple[Operand | None, float | None]] = ()
+    """The inputs that must be copied first."""
+    outputs: Sequence[tuple[Operand | None, float | None]]
     plan: _native.Plan | None = None
     scratch: Operand | None = None
 
 
 @functools.lru_cache(KEPT_PLANS)
-def _prepare(
-    library: Library, kernel: Kernel, options: Hashable, threads: int | None, *layouts: Layout | None
-) -> _Prepared:
+def _prepare(library: Library, kernel: Kernel, options: Any, threads: int | None, *layouts: Layout | None) -> _Prepared:
+    for name, option in zip(options._fields, options, strict=True):
+        # A tensor is hashed by its identity, so its plan would outlive its value.
+        if not (option is None or isinstance(option, str | Real | np.bool_)):
+            raise TypeError(f"`{name}` must be a plain number, not {type(option).__name__}")
     given = {name: layout for name, layout in zip(kernel.inputs, layouts, strict=False) if layout}
     inputs = {name: Operand(tuple(at[0]), tuple(at[1]), library.dtype_name(at[2])) for name, at in given.items()}
     place = str(given[kernel.inputs[0]][3])
@@ -109,11 +115,13 @@ def _prepare(
         is_placed = given[name][4] % device.alignment == 0 and min(inputs[name].strides, default=0) >= 0
         return is_placed and kernel.takes(name, inputs[name], place != "cpu")
 
-    if copied := [index for index, name in enumerate(kernel.inputs) if name in given and not is_readable(name)]:
-        return _Prepared(copied)
+    # The outputs are laid out for the originals, as a compiler was told that they would be.
+    copies = {name: Operand.dense(at.shape, at.dtype) for name, at in inputs.items() if not is_readable(name)}
+    operands |= copies
     lengths = [operands[name].span() if name in operands else 0 for name in kernel.inputs + kernel.outputs]
     plan = kernel.plan(device, lengths, operands, options)
-    return _Prepared((), results, plan, Operand.dense([plan.scratch_bytes], "uint8") if plan.scratch_bytes else None)
+    scratch = Operand.dense([plan.scratch_bytes], "uint8") if plan.scratch_bytes else None
+    return _Prepared([kernel.inputs.index(name) for name in copies], results, plan, scratch)
 
 
 def launch(library: Library, kernel: Kernel, inputs: Sequence[Any], options: Hashable) -> list[Any]:
@@ -121,8 +129,7 @@ def launch(library: Library, kernel: Kernel, inputs: Sequence[Any], options: Has
     address, like = library.address, inputs[0]
     copied, results, plan, scratch = _prepare(library, kernel, options, library.threads(), *map(library.layout, inputs))
     if copied:
-        copies = [library.copy(array) if index in copied else array for index, array in enumerate(inputs)]
-        return launch(library, kernel, copies, options)
+        inputs = [library.copy(array) if index in copied else array for index, array in enumerate(inputs)]
     outputs, addresses = [], []
     for array in inputs:
         if array is not None:

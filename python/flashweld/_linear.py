@@ -1,5 +1,6 @@
 """Layers whose weights are quantized."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -77,10 +78,23 @@ class _Projection(Module):
         sources = [(matrix[:3], _memory(matrix.contents)) for matrix in matrices]
         _native.pack(self.options, sources, [_memory(array) for array in packed])
         device = getattr(next(iter(weights.values())), "device", "cpu")
-        for name in (*MATRICES, "norm", "bias", "turns"):
+        for name in (*MATRICES, "norm", "bias", "turns", "packing"):
             self.register_buffer(name, None)
         for name, array in zip(MATRICES, packed, strict=False):
             setattr(self, name, _arrays.torch.from_numpy(array).to(device) if HAS_TORCH else array)
+        self._keep("packing", self._packing())
+
+    def _packing(self) -> Any:
+        """A checksum of what decides the meaning of the packed bytes."""
+        types, rows, kv_rows, columns, _, _, head_dim, rotary_dim, interleaved, _ = self.options
+        text = f"{types} {rows} {kv_rows} {columns} {head_dim} {rotary_dim} {bool(interleaved)}"
+        return np.array([zlib.crc32(text.encode())], np.int64)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
+        found = state.get(f"{prefix}packing")
+        if found is not None and found.tolist() != self._packing().tolist():
+            raise ValueError(f"`{prefix}weight` was packed for another type, shape or RoPE than that of {self}")
+        super()._load_from_state_dict(state, prefix, *arguments, **keywords)
 
     def extra_repr(self) -> str:
         return f"{self.options.weight_types}, in_features={self.in_features}"

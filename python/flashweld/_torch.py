@@ -81,7 +81,8 @@ def _refuse_tangents(kernel: Kernel, inputs: Sequence[Any]) -> None:
 def layout(tensor: Any) -> Layout | None:
     if tensor is None:
         return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() % MOST_ALIGNMENT
+    offset = tensor.data_ptr() % MOST_ALIGNMENT | tensor.is_neg()
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, offset
 
 
 def stream(like: Any) -> tuple[int, Any]:

@@ -37,6 +37,13 @@ def test_a_layer_moves_copies_and_loads_like_any_module(device):
     assert np.array_equal(layer(x.numpy()), layer(x))
 
 
+def test_the_state_of_another_shape_with_as_many_bytes_is_refused():
+    tall, wide = (QuantizedLinear(torch.randn(shape)) for shape in [(512, 256), (256, 512)])
+    assert tall.weight.shape == wide.weight.shape
+    with pytest.raises(ValueError, match="packed for another"):
+        wide.load_state_dict(tall.state_dict())
+
+
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "F16"])
 def test_a_gguf_tensor_keeps_its_values(tmp_path, name):
     import gguf

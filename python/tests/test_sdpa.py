@@ -85,6 +85,23 @@ def test_a_mask_of_the_least_finite_number_hides_keys(device):
     assert_same_gradients([found], [expected], inputs, torch.bfloat16)
 
 
+def test_a_scale_in_a_tensor_is_read_at_each_call():
+    inputs, scale = random([(1, 2, 9, 8)] * 3, "cpu"), torch.tensor(0.0)
+    for value in (1.0, 0.125):
+        assert_close(scaled_dot_product_attention(*inputs, scale=scale.fill_(value)), exact(*inputs, scale=value))
+    with pytest.raises(NotImplementedError, match="scale has no gradient"):
+        scaled_dot_product_attention(*inputs, scale=scale.requires_grad_())
+    with pytest.raises(TypeError, match="`soft_cap` must be a plain number"):
+        flashweld.flash_attn_func(*inputs, softcap=torch.tensor(5.0))
+
+
+def test_a_lazily_negated_mask_keeps_its_sign(device):
+    inputs = random([(1, 2, 9, 8)] * 3, device)
+    mask = torch.randn(9, 9, dtype=torch.complex64, device=device).conj().imag
+    assert mask.is_neg()
+    assert_close(scaled_dot_product_attention(*inputs, mask), exact(*inputs, mask))
+
+
 def test_keys_and_values_may_have_different_groups(device):
     inputs = random([(2, 6, 5, 8), (2, 2, 7, 8), (2, 3, 7, 8)], device, requires_grad=True)
     found, expected = scaled_dot_product_attention(*inputs, enable_gqa=True), exact(*inputs, enable_gqa=True)

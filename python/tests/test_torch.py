@@ -99,6 +99,13 @@ def test_every_function_traces_as_one_graph(device):
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
 
 
+def test_a_copied_input_gives_the_strides_that_the_compiler_expects(device):
+    x = torch.randn(2, 5, 8, 3, device=device).permute(0, 3, 1, 2)
+    with Recorder() as recorder:
+        scaled_dot_product_attention(x, x, x)
+    torch.library.opcheck(*recorder.calls[0], test_utils="test_faketensor")
+
+
 def test_autocast_sets_the_type(device):
     inputs = random([(1, 2, 9, 64)] * 3, device, requires_grad=True)
     with torch.autocast(device, torch.bfloat16):
@@ -128,7 +135,7 @@ def test_derivatives_that_do_not_exist_raise():
     with pytest.raises(NotImplementedError, match="attention_backward has no gradient"):
         gradient.sum().backward()
     with pytest.raises(NotImplementedError, match="no gradient for `alibi_slopes`"):
-        flash_attn_func(x, x, x, alibi_slopes=torch.ones(2, requires_grad=True)).sum().backward()
+        flash_attn_func(*[x.detach()] * 3, alibi_slopes=torch.ones(2, requires_grad=True)).sum().backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         flash_attn_func(forward_ad.make_dual(x.detach(), x.detach()), x, x)
 
