@@ -1,12 +1,12 @@
 """The kernels behind every attention function: the forward and the backward pass."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _native
 from ._arrays import registered
-from ._kernel import FLOATS, Backward, Kernel, Operand, Operands, expect, expect_floats
+from ._kernel import FLOATS, Kernel, Operand, Operands, Run, expect, expect_floats
 from ._launch import Library
 
 TENSORS = ("query", "key", "value")
@@ -185,12 +185,15 @@ def _plan_backward(device: _native.Device, lengths: list[int], operands: Operand
     return _native.plan_attention_backward(device, lengths, _call(operands, options), strides, wanted)
 
 
-def _gradients(backward: Backward) -> Mapping[str, Any]:
-    (output, lse, *inputs), (upstream, by_row), wanted, options, run = backward
-    if "attn_mask" in wanted or "sinks" in wanted:
-        options = options._replace(bias_gradient="attn_mask" in wanted, sink_gradient="sinks" in wanted)
-    found = None if upstream is None else run(BACKWARD, (upstream, output, lse, *inputs), options)
+def _gradients(
+    saved: Sequence[Any], results: Sequence[Any], needs: Sequence[bool], options: Options, run: Run
+) -> Sequence[Any]:
+    upstream, by_row = results
+    if True in needs[3:5]:
+        options = options._replace(bias_gradient=needs[3], sink_gradient=needs[4])
+    found = () if upstream is None else run(BACKWARD, (upstream, *saved), options)
     if by_row is not None:
+        output, lse, *inputs = saved
         # A score's gradient is p * (upstream · value - upstream · output). These make it p * by_row.
         unit, zeros = output.new_zeros(output.shape), inputs[2].new_zeros(inputs[2].shape)
         unit[..., 0] = 1
@@ -200,10 +203,9 @@ def _gradients(backward: Backward) -> Mapping[str, Any]:
         found = (
             [None if one is None else one + other for one, other in zip(found, more, strict=True)] if found else more
         )
-    gradients = dict(zip(INPUTS, found or (), strict=False))
     if options.bias_gradient:
-        gradients["attn_mask"] = gradients["attn_mask"].sum_to_size(inputs[3].shape)
-    return gradients
+        found = [*found[:3], found[3].sum_to_size(saved[5].shape), found[4]]
+    return found
 
 
 def _is_packed(operands: Operands) -> bool:

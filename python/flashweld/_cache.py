@@ -60,7 +60,7 @@ class KVCache:
 
         self._library: Library = _arrays._torch if HAS_TORCH else _numpy
         self._like = _arrays.torch.empty(0, device=device) if HAS_TORCH else np.empty(0)
-        self._device = str(self._library.layout(self._like)[3])
+        self._device = str(self._like.device) if HAS_TORCH else "cpu"
         if not HAS_TORCH and str(device) != "cpu":
             raise ValueError(f"without PyTorch the device must be cpu, not {device}")
         opened = open_device(self._device, self._library.threads())
@@ -159,8 +159,8 @@ class KVCache:
         rows = [(*self._rows, count, dim) for count in (heads, kv_heads, kv_heads)]
         inputs = []
         for name, shape, array in zip(("query", "key", "value", "sinks"), (*rows, [heads]), arrays, strict=True):
-            if array is not None:
-                sizes, strides, _, device, offset = library_of(array, name).layout(array)
+            if array is not None and (layout := library_of(array, name).describe([array])[0][0]):
+                sizes, strides, _, device, offset = layout
                 if str(device) != self._device:
                     raise ValueError(f"`{name}` is on {device}, but the cache is on {self._device}")
                 operand = Operand(tuple(sizes), tuple(strides), "float32")

@@ -47,15 +47,10 @@ Operands = Mapping[str, Operand]
 """Those that a call has, by name."""
 
 
-class Backward(NamedTuple):
-    """What a gradient rule gets. Only PyTorch calls one."""
-
-    saved: Sequence[Any]
-    upstream: Sequence[Any]
-    """The gradients of the outputs. It is `None` for one that the loss does not depend on."""
-    wanted: Sequence[str]
-    options: Any
-    run: Callable[..., Sequence[Any]]
+Run = Callable[..., Sequence[Any]]
+GradientRule = Callable[[Sequence[Any], Sequence[Any], Sequence[bool], Any, Run], Sequence[Any]]
+"""Gives the gradients of the first inputs. Only PyTorch calls one, with what was saved, the outputs' gradients (`None`
+where the loss does not depend on one), whether each input needs one, the options, and `Library.run`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,7 +71,7 @@ class Kernel:
     skips_rows: Callable[[Operands], bool] = lambda operands: False
     saved: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]] = lambda inputs, outputs: ()
     """Picks what `gradients` needs."""
-    gradients: Callable[[Backward], Mapping[str, Any]] | None = None
+    gradients: GradientRule | None = None
 
 
 def expect(operands: Operands, name: str, dtype: str, shape: Sequence[int]) -> None:

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -26,12 +26,13 @@ class Library(Hashable, Protocol):
     """What differs between PyTorch and NumPy. `like` is an array on the device that is meant."""
 
     functions: Any
+    DTYPES: dict[str, Any]
 
     def run(self, kernel: Kernel, inputs: Sequence[Any], options: Any, /) -> Sequence[Any]:
         """Gives the outputs, with anything for one that the call lacks. Inputs that it lacks are `None`, or cut off."""
 
-    def layout(self, array: Any, /) -> Any:
-        """Its `Layout`, or `None` for `None`."""
+    def describe(self, arrays: Sequence[Any], /) -> tuple[list[Layout | None], list[int]]:
+        """The layout of each, and the addresses of those that are not `None`."""
 
     def address(self, array: Any, /) -> int: ...
     def threads(self) -> int | None: ...
@@ -40,8 +41,8 @@ class Library(Hashable, Protocol):
 
     def dtype_name(self, dtype: Any, /) -> str: ...
     def allocate(self, like: Any, operand: Operand, fill: float | None = None, /) -> Any: ...
-    def allocate_quickly(self, like: Any, operand: Operand, fill: float | None = None, /) -> Any:
-        """The same for a real array, where no tracer needs to see it."""
+    def allocator(self, like: Any, /) -> Callable[..., Any]:
+        """What makes a real array of a shape, strides and one of `DTYPES`, where no tracer needs to see it."""
 
     def copy(self, array: Any, /) -> Any: ...
     def cast(self, array: Any, dtype: str, /) -> Any: ...
@@ -84,9 +85,12 @@ def open_device(name: str, threads: int | None) -> _native.Device:
 class _Prepared(NamedTuple):
     copied: Sequence[int]
     """The inputs that must be copied first."""
-    outputs: Sequence[tuple[Operand | None, float | None]]
-    plan: _native.Plan | None = None
-    scratch: Operand | None = None
+    outputs: Sequence[Any]
+    """The allocator's arguments for each, or `None`."""
+    blanks: Sequence[tuple[Operand | None, float]]
+    """Stands for `outputs` if the kernel may leave some of them unwritten."""
+    plan: _native.Plan | None
+    scratch: Any
 
 
 @functools.lru_cache(KEPT_PLANS)
@@ -105,9 +109,9 @@ def _prepare(library: Library, kernel: Kernel, options: Any, threads: int | None
     operands = {**inputs, **outputs}
     is_empty = any(0 in operand.shape for operand in operands.values())
     is_filled = is_empty or kernel.skips_rows(inputs)
-    results = [(outputs.get(name), kernel.blanks.get(name, 0) if is_filled else None) for name in kernel.outputs]
+    blanks = [(outputs.get(name), kernel.blanks.get(name, 0)) for name in kernel.outputs] if is_filled else []
     if is_empty:
-        return _Prepared((), results)
+        return _Prepared((), (), blanks, None, None)
 
     device = open_device(place, threads)
 
@@ -120,28 +124,31 @@ def _prepare(library: Library, kernel: Kernel, options: Any, threads: int | None
     operands |= copies
     lengths = [operands[name].span() if name in operands else 0 for name in kernel.inputs + kernel.outputs]
     plan = kernel.plan(device, lengths, operands, options)
-    scratch = Operand.dense([plan.scratch_bytes], "uint8") if plan.scratch_bytes else None
-    return _Prepared([kernel.inputs.index(name) for name in copies], results, plan, scratch)
+    results = [at and (at.shape, at.strides, library.DTYPES[at.dtype]) for at in map(outputs.get, kernel.outputs)]
+    scratch = ((plan.scratch_bytes,), (1,), library.DTYPES["uint8"]) if plan.scratch_bytes else None
+    return _Prepared([kernel.inputs.index(name) for name in copies], results, blanks, plan, scratch)
 
 
 def launch(library: Library, kernel: Kernel, inputs: Sequence[Any], options: Hashable) -> list[Any]:
     """Runs a kernel on real arrays, on their device's current stream."""
-    address, like = library.address, inputs[0]
-    copied, results, plan, scratch = _prepare(library, kernel, options, library.threads(), *map(library.layout, inputs))
+    layouts, addresses = library.describe(inputs)
+    copied, results, blanks, plan, scratch = _prepare(library, kernel, options, library.threads(), *layouts)
     if copied:
         inputs = [library.copy(array) if index in copied else array for index, array in enumerate(inputs)]
-    outputs, addresses = [], []
-    for array in inputs:
-        if array is not None:
-            addresses.append(address(array))
-    for operand, fill in results:
-        outputs.append(output := operand and library.allocate_quickly(like, operand, fill))
-        if operand:
-            addresses.append(address(output))
+        addresses = library.describe(inputs)[1]
+    address, like = library.address, inputs[0]
+    allocate = library.allocator(like)
+    if blanks:
+        outputs = [operand and library.allocate(like, operand, fill) for operand, fill in blanks]
+    else:
+        outputs = [result and allocate(*result) for result in results]
     if plan is not None:
+        for output in outputs:
+            if output is not None:
+                addresses.append(address(output))
         stream, zeros = library.stream(like)
-        room = scratch and library.allocate_quickly(like, scratch)
-        plan.run((stream, None if zeros is None else address(zeros), address(room) if scratch else None), addresses)
+        room = scratch and allocate(*scratch)
+        plan.run((stream, None if zeros is None else address(zeros), scratch and address(room)), addresses)
     return outputs
 
 

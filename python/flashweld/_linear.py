@@ -90,11 +90,11 @@ class _Projection(Module):
         text = f"{types} {rows} {kv_rows} {columns} {head_dim} {rotary_dim} {bool(interleaved)}"
         return np.array([zlib.crc32(text.encode())], np.int64)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
-        found = state.get(f"{prefix}packing")
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any) -> None:
+        found = state_dict.get(f"{prefix}packing")
         if found is not None and found.tolist() != self._packing().tolist():
             raise ValueError(f"`{prefix}weight` was packed for another type, shape or RoPE than that of {self}")
-        super()._load_from_state_dict(state, prefix, *arguments, **keywords)
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
 
     def extra_repr(self) -> str:
         return f"{self.options.weight_types}, in_features={self.in_features}"

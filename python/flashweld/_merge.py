@@ -1,12 +1,12 @@
 """Joins attention over two sets of keys."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _native
 from ._arrays import library_of, registered
-from ._kernel import Array, Backward, Kernel, Operand, Operands, expect, expect_floats
+from ._kernel import Array, Kernel, Operand, Operands, Run, expect, expect_floats
 
 INPUTS = ("output_a", "lse_a", "output_b", "lse_b")
 
@@ -29,15 +29,17 @@ def _plan(device: _native.Device, lengths: list[int], operands: Operands, option
     return _native.plan_merge(device, lengths, dtype, math.prod(rows), dim)
 
 
-def _gradients(backward: Backward) -> Mapping[str, Any]:
-    (merged, merged_lse, *inputs), (upstream, upstream_lse), found = backward.saved, backward.upstream, []
+def _gradients(
+    saved: Sequence[Any], results: Sequence[Any], needs: Sequence[bool], options: Options, run: Run
+) -> Sequence[Any]:
+    (merged, merged_lse, *inputs), (upstream, upstream_lse), found = saved, results, []
     upstream = merged.new_zeros(merged.shape) if upstream is None else upstream
     for output, lse in (inputs[:2], inputs[2:]):
         has_keys = lse != -math.inf
         share = (lse - merged_lse).exp().where(has_keys, 0)
         by_row = ((output.float() - merged) * upstream).sum(-1) + (0 if upstream_lse is None else upstream_lse)
         found += [(upstream * share[..., None]).to(merged.dtype), (share * by_row).where(has_keys, 0)]
-    return dict(zip(INPUTS, found, strict=True))
+    return found
 
 
 MERGE = registered(

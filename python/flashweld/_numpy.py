@@ -1,7 +1,7 @@
 """NumPy as a `Library`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from ._launch import MOST_ALIGNMENT, Layout, Library, launch
 CACHE_LINE = 64
 
 functions: Any = np
+DTYPES = {name: name for name in ELEMENT_BYTES}
 _library: Library = sys.modules[__name__]
 
 
@@ -22,9 +23,12 @@ def run(kernel: Kernel, inputs: Sequence[Any], options: Any) -> Sequence[Any]:
     return launch(_library, kernel, inputs, options)
 
 
-def layout(array: Any) -> Layout | None:
-    if array is None:
-        return None
+def describe(arrays: Sequence[Any]) -> tuple[list[Layout | None], list[int]]:
+    layouts = [None if array is None else _layout(array) for array in arrays]
+    return layouts, [address(array) for array in arrays if array is not None]
+
+
+def _layout(array: Any) -> Layout:
     # A stride of no whole number of elements counts as a negative one, which forces a copy.
     strides = tuple(-1 if stride % array.itemsize else stride // array.itemsize for stride in array.strides)
     return array.shape, strides, array.dtype, "cpu", address(array) % MOST_ALIGNMENT
@@ -55,7 +59,8 @@ def allocate(like: Any, operand: Operand, fill: float | None = None) -> Any:
     return array
 
 
-allocate_quickly = allocate
+def allocator(like: Any) -> Callable[..., Any]:
+    return lambda *operand: allocate(like, Operand(*operand))
 
 
 def copy(array: Any) -> Any:

@@ -1,12 +1,12 @@
 """The kernels that read packed weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from . import _native
 from ._arrays import library_of, registered
-from ._kernel import Backward, Kernel, Operand, Operands, expect
+from ._kernel import Kernel, Operand, Operands, Run, expect
 
 MATRICES = ("weight", "second_weight", "third_weight")
 
@@ -57,13 +57,15 @@ def dequantize(weight: Any, options: Options) -> Any:
     return library.run(DEQUANTIZE, (weight, library.arange(weight, options.rows)), options)[0]
 
 
-def _gradients(backward: Backward) -> Mapping[str, Any]:
-    options, upstream = backward.options, backward.upstream[0]
+def _gradients(
+    saved: Sequence[Any], results: Sequence[Any], needs: Sequence[bool], options: Options, run: Run
+) -> Sequence[Any]:
+    upstream = results[0]
     if "," in options.weight_types:
         raise NotImplementedError("FusedQKV and FusedGateUp have no gradient: train through QuantizedLinear instead")
     cast = library_of(upstream, "the gradient").cast
-    weight = dequantize(backward.saved[0], options)
-    return {"input": (cast(upstream, options.gradient_dtype) @ cast(weight, options.gradient_dtype)).float()}
+    weight = dequantize(saved[0], options)
+    return [(cast(upstream, options.gradient_dtype) @ cast(weight, options.gradient_dtype)).float()]
 
 
 PROJECT = registered(

@@ -5,14 +5,14 @@ compiler, a tracer, a tensor subclass or a dispatch mode.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from . import _native
-from ._kernel import ELEMENT_BYTES, Backward, Kernel, Operand
+from ._kernel import ELEMENT_BYTES, Kernel, Operand
 from ._launch import MOST_ALIGNMENT, Layout, Library, launch
 
 functions: Any = torch
@@ -20,8 +20,8 @@ _library: Library = sys.modules[__name__]
 _internal: Any = torch._C
 _guards = _internal._dynamo.guards
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_DTYPES = {name: getattr(torch, name) for name in (*ELEMENT_BYTES, "int64")}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+DTYPES = {name: getattr(torch, name) for name in (*ELEMENT_BYTES, "int64")}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _SCHEMA_TYPES = {
     bool: "bool",
     int: "SymInt",
@@ -78,11 +78,17 @@ def _refuse_tangents(kernel: Kernel, inputs: Sequence[Any]) -> None:
             raise NotImplementedError(f"`{name}` has a tangent, and flashweld has no forward-mode derivatives")
 
 
-def layout(tensor: Any) -> Layout | None:
-    if tensor is None:
-        return None
-    offset = tensor.data_ptr() % MOST_ALIGNMENT | tensor.is_neg()
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, offset
+def describe(tensors: Sequence[Any]) -> tuple[list[Layout | None], list[int]]:
+    layouts: list[Layout | None] = []
+    addresses = []
+    for tensor in tensors:
+        if tensor is None:
+            layouts.append(None)
+        else:
+            addresses.append(start := tensor.data_ptr())
+            offset = start % MOST_ALIGNMENT | tensor.is_neg()
+            layouts.append((tensor.shape, tensor.stride(), tensor.dtype, tensor.device, offset))
+    return layouts, addresses
 
 
 def stream(like: Any) -> tuple[int, Any]:
@@ -100,18 +106,20 @@ def dtype_name(dtype: Any) -> str:
 
 def allocate(like: Any, operand: Operand, fill: float | None = None) -> Any:
     shape, strides, dtype = operand
-    tensor = like.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])
+    tensor = like.new_empty_strided(shape, strides, dtype=DTYPES[dtype])
     return tensor if fill is None else tensor.fill_(fill)
 
 
-def allocate_quickly(like: Any, operand: Operand, fill: float | None = None) -> Any:
-    """Calls the allocator as the code of `torch.compile` does, in a third of the time."""
-    shape, strides, dtype = operand
-    if fill is None and like.is_cuda and like.get_device() == _internal._cuda_getDevice():
-        return _guards._empty_strided_cuda(shape, strides, _DTYPES[dtype])
-    if fill is None and like.is_cpu:
-        return _guards._empty_strided_cpu(shape, strides, _DTYPES[dtype])
-    return allocate(like, operand, fill)
+def allocator(like: Any) -> Callable[..., Any]:
+    """That of the code of `torch.compile`, which takes a third of the time."""
+    allocate: Callable[..., Any]
+    if like.is_cuda and like.get_device() == _internal._cuda_getDevice():
+        allocate = _guards._empty_strided_cuda
+    elif like.is_cpu:
+        allocate = _guards._empty_strided_cpu
+    else:
+        return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
+    return allocate
 
 
 def copy(tensor: Any) -> Any:
@@ -119,7 +127,7 @@ def copy(tensor: Any) -> Any:
 
 
 def cast(tensor: Any, dtype: str) -> Any:
-    return tensor if tensor.dtype == _DTYPES[dtype] else tensor.to(_DTYPES[dtype])
+    return tensor if tensor.dtype == DTYPES[dtype] else tensor.to(DTYPES[dtype])
 
 
 def arange(like: Any, count: int) -> Any:
@@ -150,22 +158,24 @@ def readable(tensor: Any) -> Any:
 
 
 def _remember(context: Any, kernel: Kernel, inputs: Sequence[Any], options: Any, outputs: Sequence[Any]) -> None:
-    context.call = kernel, options, len(inputs)
+    context.call = kernel, options
     context.save_for_backward(*kernel.saved(inputs, outputs))
     context.set_materialize_grads(False)
 
 
 def _gradients(context: Any, needs: Sequence[bool], upstream: Sequence[Any]) -> list[Any]:
-    kernel, options, count = context.call
+    kernel, options = context.call
     if kernel.gradients is None:
         raise NotImplementedError(f"flashweld's {kernel.name} has no gradient")
-    if all(gradient is None for gradient in upstream):
-        return [None] * count
-    wanted = [name for name, is_needed in zip(kernel.inputs, needs, strict=False) if is_needed]
-    found = kernel.gradients(Backward(context.saved_tensors, upstream, wanted, options, run))
-    if missing := [name for name in wanted if name not in found]:
-        raise NotImplementedError(f"flashweld's {kernel.name} has no gradient for `{missing[0]}`")
-    return [found[name] if name in wanted else None for name in kernel.inputs[:count]]
+    gradients: list[Any] = [None] * len(needs)
+    if upstream[0] is not None or any(gradient is not None for gradient in upstream):
+        found = kernel.gradients(context.saved_tensors, upstream, needs, options, run)
+        for index, is_needed in enumerate(needs):
+            if is_needed:
+                if index >= len(found):
+                    raise NotImplementedError(f"flashweld's {kernel.name} has no gradient for `{kernel.inputs[index]}`")
+                gradients[index] = found[index]
+    return gradients
 
 
 class _Differentiable(torch.autograd.Function):
@@ -209,7 +219,7 @@ def register(kernel: Kernel) -> None:
         _remember(ctx, kernel, *split(inputs), output if isinstance(output, tuple) else [output])
 
     def differentiate(context: Any, *upstream: Any) -> tuple[Any, ...]:
-        return *_gradients(context, context.needs_input_grad, upstream), *[None] * len(kernel.options._fields)
+        return *_gradients(context, context.needs_input_grad[:count], upstream), *[None] * len(kernel.options._fields)
 
     parameters = [f"Tensor {kernel.inputs[0]}", *(f"Tensor? {name}" for name in kernel.inputs[1:])]
     parameters += [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in kernel.options.__annotations__.items()]

@@ -39,10 +39,9 @@ def fresh_compiler_cache(tmp_path_factory):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fills new tensors with NaN, so that an element which no kernel writes is noticed."""
-    allocate = _torch.allocate_quickly
+    allocator = _torch.allocator
 
-    def allocate_poisoned(like, operand, fill=None):
-        tensor = allocate(like, operand, fill)
-        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF) if fill is None else tensor
+    def poison(tensor):
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
 
-    monkeypatch.setattr(_torch, "allocate_quickly", allocate_poisoned)
+    monkeypatch.setattr(_torch, "allocator", lambda like: lambda *operand: poison(allocator(like)(*operand)))
