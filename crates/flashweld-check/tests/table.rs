@@ -40,7 +40,7 @@ fn passes_on_vulkan(cases: &[Case]) {
         .unwrap_or_else(|error| panic!("{error}; `scripts/test` sets up a software adapter"));
     for case in passes(&device, cases).not_applicable {
         // Written past the harness's capture, so that it shows when the test passes.
-        writeln!(std::io::stderr(), "not applicable on {device}: {case}").unwrap();
+        writeln!(std::io::stderr(), "not applicable on {device}: {case}").expect("stderr is open");
         assert!(case.contains("past 2^31 elements"), "only the huge pools may be too large for an adapter: {case}");
     }
 }
