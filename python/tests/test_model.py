@@ -33,7 +33,10 @@ def test_limits_and_seeds(model):
     assert stories[0] == stories[1] != stories[2] and stories[0].ending == "max_tokens"
 
 
-def test_ctrl_c_ends_an_answer(model):
+def test_ctrl_c_ends_an_answer(model, request):
+    # A background job starts with the signal ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     with pytest.raises(KeyboardInterrupt):
         model.generate("1, 2, 3, 4,", raw=True, temperature=0, on_text=lambda _: signal.raise_signal(signal.SIGINT))
     assert "Paris" in model.generate(CHAT, temperature=0)
