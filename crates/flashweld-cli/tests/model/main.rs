@@ -299,7 +299,12 @@ fn a_tiny_model_runs_on_vulkan() {
 
     let device = flashweld::Device::open(flashweld::DeviceKind::Vulkan, None).unwrap();
     let tokens = common::random_tokens(0, 80);
-    let cases = [(LLAMA, WeightType::F16, FLOAT_TOLERANCE), (QWEN2, WeightType::Q4_0, QUANTIZED_TOLERANCE)];
+    // Matrix instructions take a prompt's activations as f16, which errs 1/24 as much as 8 bits do. F32 weights avoid them.
+    let cases = [
+        (LLAMA, WeightType::F32, FLOAT_TOLERANCE),
+        (LLAMA, WeightType::F16, FLOAT_TOLERANCE.hypot(QUANTIZED_TOLERANCE / 24.0)),
+        (QWEN2, WeightType::Q4_0, QUANTIZED_TOLERANCE),
+    ];
     for (shape, weight_type, tolerance) in cases {
         let tiny = Tiny::new(shape, |_| weight_type);
         assert_close(&tiny.reference(&tokens), &engine_logits(&tiny.load(&device), &tokens), tolerance);
