@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from results import Result
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -141,13 +142,14 @@ def row(name: str, cells: Iterable[float | str]) -> None:
 
 
 def compare(lines: list[Line], backends: list[str]) -> list[list[float]]:
-    """Prints each rate beside PyTorch's, then ours as a multiple of each, and returns the rows."""
+    """Prints each rate beside PyTorch's, then ours as a multiple of each, and returns the rows. Lines gain `peers`."""
     row("TFLOP/s", ["flashweld", *backends, *(f"/ {backend}" for backend in backends)])
     table = []
     for line in lines:
         rates = list(map(Peer(line).rate, backends))
         table.append([line["tflop_per_s"], *rates, *(line["tflop_per_s"] / rate for rate in rates)])
         row(label(line), table[-1])
+        line["peers"] = [(rate, backend) for rate, backend in zip(rates, backends, strict=True) if not math.isnan(rate)]
     return table
 
 
@@ -276,6 +278,7 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; default: all on the GPU")
     parser.add_argument("--level", help="the hardware level that flashweld is held to, such as mma")
     parser.add_argument("--flashweld", type=Path, default=ROOT / "target/release/flashweld")
+    parser.add_argument("--json", type=Path, help="a file that gets a line for each comparison with PyTorch")
     args = parser.parse_args()
     names = args.sections or GPU_SECTIONS
     if unknown := [name for name in names if name not in SECTIONS]:
@@ -308,6 +311,9 @@ def main() -> None:
         if lines:
             print(f"\n{name}, on {lines[0]['device']}")
             SECTIONS[name].show(lines)
+        for line in (line for line in lines if line.get("peers")):
+            (rate, backend), section = max(line["peers"]), f"attention {name}"
+            Result(section, label(line), line["tflop_per_s"], rate, backend, "TFLOP/s").append_to(args.json)
     sys.exit(failed)
 
 

@@ -95,7 +95,6 @@ int main(int argc, char **argv) {
     std::fprintf(stderr, "device: %s\n", ggml_backend_name(backend.get()));
     for (int index = 4; index < argc; index++) {
         const double seconds = median_seconds(backend.get(), type, rows, columns, parse_count(argv[index]));
-        std::printf("matmul %s %s × %s, n=%s: %.2f µs, %.1f GB/s\n", argv[1], argv[2], argv[3], argv[index],
-                    seconds * 1e6, rows * ggml_row_size(type, columns) / seconds / 1e9);
+        std::printf("{\"tokens\": %s, \"us\": %.2f}\n", argv[index], seconds * 1e6);
     }
 }

@@ -1,8 +1,11 @@
 """Writes a GGUF file with a real model's shapes, random weights and a made-up tokenizer. It serves only for timing."""
 
 import argparse
+import functools
 import itertools
+import re
 import string
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +31,10 @@ class Tensor(NamedTuple):
     kind: Type
     shape: tuple[int, ...]
 
+    def in_whole_blocks(self) -> "Tensor":
+        """Q8_0 stands in for a type whose blocks do not divide the rows."""
+        return self._replace(kind=Type.Q8_0) if self.shape[-1] % GGML_QUANT_SIZES[self.kind][0] else self
+
     def file_bytes(self) -> int:
         block_weights, block_bytes = GGML_QUANT_SIZES[self.kind]
         return int(np.prod(self.shape)) // block_weights * block_bytes
@@ -43,8 +50,12 @@ class Mix(NamedTuple):
 
 MODELS = {
     "llama-1b": Model("llama", 16, 2048, 8192, 32, 8, 128_256),
+    "llama-3b": Model("llama", 28, 3072, 8192, 24, 8, 128_256),
     "llama-8b": Model("llama", 32, 4096, 14_336, 32, 8, 128_256),
+    "llama-70b": Model("llama", 80, 8192, 28_672, 64, 8, 128_256),
+    "qwen-0.5b": Model("qwen2", 24, 896, 4864, 14, 2, 151_936),
     "qwen-7b": Model("qwen2", 28, 3584, 18_944, 28, 4, 152_064),
+    "qwen-14b": Model("qwen2", 48, 5120, 13_824, 40, 8, 152_064),
 }
 MIXES = {
     "q4_0": Mix(Type.Q4_0, Type.Q4_0, Type.Q6_K),
@@ -82,7 +93,9 @@ def tensors(model: Model, mix: Mix) -> Iterator[Tensor]:
     yield Tensor("output.weight", mix.output, (model.vocabulary, hidden))
 
 
-def random_data(tensor: Tensor, random: np.random.Generator) -> NDArray[Any]:
+@functools.cache
+def random_data(tensor: Tensor) -> NDArray[Any]:
+    random = np.random.default_rng(zlib.crc32(tensor.name.encode()))
     if tensor.kind == Type.F32:
         return random.normal(0 if tensor.name.endswith("bias") else 1, 0.1, tensor.shape).astype(np.float32)
     halves = random.integers(1 << 16, size=tensor.file_bytes() // 2, dtype=np.uint16).view(np.float16)
@@ -124,14 +137,15 @@ def write(path: Path, model: Model, mix: Mix) -> None:
     writer.add_rope_dimension_count(model.hidden // model.heads)
     writer.add_rope_freq_base(500_000.0)
     writer.add_layer_norm_rms_eps(1e-5)
-    for tensor in tensors(model, mix):
+    all_tensors = [tensor.in_whole_blocks() for tensor in tensors(model, mix)]
+    for tensor in all_tensors:
         writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.file_bytes(), tensor.kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    random = np.random.default_rng(0)
-    for tensor in tensors(model, mix):
-        writer.write_tensor_data(random_data(tensor, random))
+    for tensor in all_tensors:
+        # The layers repeat their weights, which makes no engine faster, and the file far quicker to write.
+        writer.write_tensor_data(random_data(tensor._replace(name=re.sub(r"\d+", "", tensor.name))))
     writer.close()
 
 
