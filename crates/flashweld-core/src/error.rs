@@ -4,35 +4,87 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why a flashweld call failed.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each field's meaning is its place in the message")]
 pub enum Error {
     /// A descriptor asks for something that has no meaning, or is past a stated limit.
     #[error("{op}: {reason}")]
-    Descriptor { op: &'static str, reason: String },
+    Descriptor {
+        /// The op's name.
+        op: &'static str,
+        /// What is wrong.
+        reason: String,
+    },
     /// A view or slice has the wrong length.
     #[error("{op}: `{operand}` has {actual} elements, but needs {expected}")]
-    Length { op: &'static str, operand: &'static str, expected: usize, actual: usize },
+    Length {
+        /// The op's name.
+        op: &'static str,
+        /// The operand's name.
+        operand: &'static str,
+        /// The elements that it needs.
+        expected: usize,
+        /// The elements that it has.
+        actual: usize,
+    },
     /// A view, weight matrix or workspace does not suit the plan in some way other than its length.
     #[error("{op}: `{operand}` {reason}")]
-    Operand { op: &'static str, operand: &'static str, reason: String },
+    Operand {
+        /// The op's name.
+        op: &'static str,
+        /// The operand's name.
+        operand: &'static str,
+        /// What is wrong with it.
+        reason: String,
+    },
     /// The device cannot hold an allocation.
     #[error("{device} is out of memory: {requested} bytes were asked for{}", free_note(*.free))]
-    OutOfMemory { device: String, requested: usize, free: Option<usize> },
+    OutOfMemory {
+        /// The device's name.
+        device: String,
+        /// The bytes of the allocation.
+        requested: usize,
+        /// The bytes that are free, if the device can tell.
+        free: Option<usize>,
+    },
     /// A KV cache has too few pages for a step.
     #[error("the KV cache is full: the step needs a capacity of {needed} pages, and it has {capacity}")]
-    CacheFull { needed: usize, capacity: usize },
+    CacheFull {
+        /// The capacity, in pages, with which the step would fit.
+        needed: usize,
+        /// The present capacity.
+        capacity: usize,
+    },
     /// There is no such device, or no driver for it.
     #[error("no {kind} device: {reason}")]
-    NoDevice { kind: &'static str, reason: String },
+    NoDevice {
+        /// Its [kind](crate::backend::DeviceKind::name).
+        kind: &'static str,
+        /// What was looked for.
+        reason: String,
+    },
     /// The device is there, but something that it needs is not.
     #[error("{device} cannot be used: {reason}")]
-    Unusable { device: String, reason: String },
+    Unusable {
+        /// The device's name.
+        device: String,
+        /// What it lacks.
+        reason: String,
+    },
     /// A kernel did not compile.
     #[error("kernel {kernel} did not compile: {log}")]
-    Compile { kernel: String, log: String },
+    Compile {
+        /// The kernel's name.
+        kernel: String,
+        /// What the compiler said.
+        log: String,
+    },
     /// The driver reported a failure.
     #[error("{call} failed: {reason}")]
-    Driver { call: &'static str, reason: String },
+    Driver {
+        /// What the driver was asked to do.
+        call: &'static str,
+        /// What it said.
+        reason: String,
+    },
 }
 
 fn free_note(free: Option<usize>) -> String {
@@ -48,4 +100,10 @@ macro_rules! require {
             return Err($crate::Error::Descriptor { op: $op, reason: format!($($reason)+) });
         }
     };
+}
+
+/// Refuses a count of `what` that is 0 or past `limit`.
+pub fn require_count(op: &'static str, what: &str, count: usize, limit: usize) -> Result<()> {
+    require!(op, (1..=limit).contains(&count), "there must be 1 to {limit} {what}, not {count}");
+    Ok(())
 }

@@ -27,22 +27,29 @@ pub const CODED_DIM_STEP: usize = 16;
 
 /// How one side of a cache, its keys or its values, is stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "each is a 16-bit float, or TurboQuant of so many bits")]
 pub enum KvCode {
+    /// IEEE half precision.
     F16,
+    /// The upper 16 bits of an f32.
     BF16,
+    /// TurboQuant of 3 bits, with Lloyd-Max levels.
     Tq3,
+    /// TurboQuant of 4 bits, with Lloyd-Max levels.
     Tq4,
+    /// TurboQuant of 5 bits, on a uniform grid.
     Tq5,
+    /// TurboQuant of 6 bits, on a uniform grid.
     Tq6,
+    /// TurboQuant of 8 bits, on a uniform grid.
     Tq8,
 }
 
 /// The keys or the values.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Side {
+    /// The keys, which are coded about their page's mean.
     Keys,
+    /// The values.
     Values,
 }
 
@@ -91,9 +98,10 @@ impl KvCode {
 
 /// The codes of a cache's two sides.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the names say it")]
 pub struct KvFormat {
+    /// The keys' code.
     pub keys: KvCode,
+    /// The values' code.
     pub values: KvCode,
 }
 
@@ -124,6 +132,11 @@ impl KvFormat {
     /// The bytes of one page of a side.
     pub const fn page_bytes(self, side: Side, heads: Heads) -> usize {
         heads.kv * self.code(side).part_bytes(side, heads.dim)
+    }
+
+    /// The bytes of one page of keys and one of values.
+    pub const fn page_pair_bytes(self, heads: Heads) -> usize {
+        self.page_bytes(Side::Keys, heads) + self.page_bytes(Side::Values, heads)
     }
 
     /// Refuses heads that a cache of this format cannot hold.

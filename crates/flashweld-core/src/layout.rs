@@ -83,15 +83,20 @@ pub enum Table {
 
 /// What the planes of a packed matrix hold.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the float layouts are named for their element")]
 pub enum Layout {
+    /// f32 weights.
     F32,
+    /// f16 weights.
     F16,
+    /// bf16 weights.
     BF16,
     /// Integer codes of 2 to 6 or 8 bits. With a table, a code is an index and the table's entry takes its place.
     Codes {
+        /// The bits of a code.
         bits: usize,
+        /// How a code becomes a weight.
         scales: Scales,
+        /// What the codes index, if they are indices.
         table: Option<Table>,
     },
 }

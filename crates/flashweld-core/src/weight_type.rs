@@ -4,23 +4,39 @@ use crate::Error;
 
 /// How a weight matrix is stored in a model file. The names and block formats are ggml's.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(non_camel_case_types, missing_docs, reason = "these are the names that users know")]
+#[allow(non_camel_case_types, reason = "these are the names that users know")]
 pub enum WeightType {
+    /// IEEE single precision.
     F32,
+    /// IEEE half precision.
     F16,
+    /// The upper 16 bits of an f32.
     BF16,
+    /// 4-bit codes, with a scale for every 32.
     Q4_0,
+    /// 4-bit codes, with a scale and a minimum for every 32.
     Q4_1,
+    /// 5-bit codes, with a scale for every 32.
     Q5_0,
+    /// 5-bit codes, with a scale and a minimum for every 32.
     Q5_1,
+    /// 8-bit codes, with a scale for every 32.
     Q8_0,
+    /// 4-bit codes in blocks of 256, with a 6-bit scale and minimum for every 32.
     Q4_K,
+    /// 5-bit codes in blocks of 256, with a 6-bit scale and minimum for every 32.
     Q5_K,
+    /// 6-bit codes in blocks of 256, with an 8-bit scale for every 16.
     Q6_K,
+    /// 2-bit codes in blocks of 256, with a 4-bit scale and minimum for every 16.
     Q2_K,
+    /// 3-bit codes in blocks of 256, with a 6-bit scale for every 16.
     Q3_K,
+    /// 4-bit indices of uneven levels, with a scale for every 32.
     IQ4_NL,
+    /// The same indices in blocks of 256, with a 6-bit scale for every 32.
     IQ4_XS,
+    /// 4-bit floats, with a power of two for every 32.
     MXFP4,
 }
 

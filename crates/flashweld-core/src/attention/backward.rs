@@ -5,11 +5,14 @@ use crate::{Result, operand::MAX_ELEMENTS, require};
 
 /// The strides of each gradient of a call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "each is named for the tensor that it is the gradient of")]
 pub struct GradientStrides {
+    /// Those of the queries' gradient.
     pub queries: Strides,
+    /// Those of the keys' gradient.
     pub keys: Strides,
+    /// Those of the values' gradient.
     pub values: Strides,
+    /// Those of the output's gradient.
     pub output: Strides,
 }
 
@@ -19,6 +22,8 @@ pub struct GradientStrides {
 ///
 /// A query that sees no key, a key that no query sees, and a padded slot get zeros. Packed tokens that belong to no
 /// sequence are not written.
+///
+/// `flashweld::Plan::attention_backward` plans it, and has an example.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct AttentionBackward {
     /// The forward call, which wrote its log-sum-exp. Its keys are not paged, and its algorithm is flash. Its

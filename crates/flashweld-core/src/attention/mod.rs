@@ -1,18 +1,26 @@
 //! What an attention call computes. Every algorithm and back end follows this one descriptor.
 
 mod backward;
+mod batch;
 pub mod dropout;
+mod dtype;
+mod mask;
 pub mod quantized;
+mod tensor;
 
-use bytemuck::Pod;
-use half::{bf16, f16};
-
-pub use self::backward::{AttentionBackward, GradientStrides};
+use self::tensor::span;
+pub use self::{
+    backward::{AttentionBackward, GradientStrides},
+    batch::{Keys, Queries},
+    dtype::{Dtype, Element},
+    mask::{Corner, Mask, MaskKind, Window},
+    tensor::{Extent, Strides},
+};
 use crate::{
     Result,
     op::{MAX_HEAD_DIM, MAX_HEADS, validate_groups},
     operand::MAX_ELEMENTS,
-    require,
+    require, require_count,
 };
 
 const OP: &str = "attention";
@@ -23,185 +31,19 @@ const MAX_FACTOR: f32 = 1e15;
 /// The most scores that [`Algorithm::Naive`] keeps: 8 GiB of them.
 pub const MAX_NAIVE_SCORES: usize = 1 << 31;
 
-/// A floating-point element type.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "each is named for its type")]
-pub enum Dtype {
-    F32,
-    F16,
-    BF16,
-}
-
-impl Dtype {
-    /// The bytes of an element.
-    pub const fn bytes(self) -> usize {
-        if matches!(self, Self::F32) { 4 } else { 2 }
-    }
-}
-
-/// The Rust type of a [`Dtype`].
-pub trait Element: Pod {
-    /// Which it is.
-    const DTYPE: Dtype;
-}
-
-impl Element for f32 {
-    const DTYPE: Dtype = Dtype::F32;
-}
-
-impl Element for f16 {
-    const DTYPE: Dtype = Dtype::F16;
-}
-
-impl Element for bf16 {
-    const DTYPE: Dtype = Dtype::BF16;
-}
-
-/// Where the rows of a tensor start, in elements. The dimensions of a head are always adjacent.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Strides {
-    /// From one sequence to the next, or from one page to the next. Packed tensors ignore it.
-    pub batch: usize,
-    /// From one token to the next.
-    pub token: usize,
-    /// From one head to the next.
-    pub head: usize,
-}
-
-/// The sizes of a tensor.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Extent {
-    /// The sequences, or the pages. It is 1 for a packed tensor.
-    pub batch: usize,
-    /// The tokens of each.
-    pub tokens: usize,
-    /// The heads.
-    pub heads: usize,
-    /// The elements of a head.
-    pub dim: usize,
-}
-
-impl Extent {
-    /// The strides of a contiguous `[batch, token, head, dim]` tensor, as flash-attn takes them.
-    pub const fn token_major(self) -> Strides {
-        let token = self.heads.saturating_mul(self.dim);
-        Strides { batch: self.tokens.saturating_mul(token), token, head: self.dim }
-    }
-
-    /// The strides of a contiguous `[batch, head, token, dim]` tensor, as PyTorch takes them.
-    pub const fn head_major(self) -> Strides {
-        let head = self.tokens.saturating_mul(self.dim);
-        Strides { batch: self.heads.saturating_mul(head), token: self.dim, head }
-    }
-
-    /// The elements from the first to the last of a tensor with these strides.
-    pub fn span(self, strides: Strides) -> usize {
-        span(self.axes(strides), self.dim)
-    }
-
-    /// The size and the stride of the batch, token and head axes.
-    pub const fn axes(self, strides: Strides) -> [(usize, usize); 3] {
-        [(self.batch, strides.batch), (self.tokens, strides.token), (self.heads, strides.head)]
-    }
-
-    /// Whether each axis steps over all of the smaller ones, so that no element has two indices.
-    pub(crate) fn is_disjoint(self, strides: Strides) -> bool {
-        let mut axes = self.axes(strides);
-        axes.sort_by_key(|&(_, stride)| stride);
-        (0..3).all(|index| axes[index].0 == 1 || axes[index].1 >= span(axes[..index].iter().copied(), self.dim))
-    }
-}
-
-fn span(axes: impl IntoIterator<Item = (usize, usize)>, row: usize) -> usize {
-    axes.into_iter()
-        .fold(row, |span, (size, stride)| span.saturating_add(size.saturating_sub(1).saturating_mul(stride)))
-}
-
 /// The strides of each tensor of a call.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "each is named for its tensor")]
 pub struct AttentionStrides {
+    /// The queries'.
     pub queries: Strides,
+    /// The keys'.
     pub keys: Strides,
+    /// The values'.
     pub values: Strides,
+    /// The output's.
     pub output: Strides,
-    /// It has one element for each head.
+    /// The log-sum-exp's, which has one element for each head.
     pub log_sum_exp: Strides,
-}
-
-/// How the queries, and so the outputs, of a batch are stored.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Queries {
-    /// Every sequence has this many.
-    Each(usize),
-    /// This many in all, end to end. `batch + 1` rising offsets on the device say where each sequence starts.
-    Packed(usize),
-}
-
-/// How the keys and values of a batch are stored.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Keys {
-    /// Every sequence has this many.
-    Each(usize),
-    /// Every sequence has room for this many, and a length on the device. The slots past it may hold anything.
-    Padded(usize),
-    /// This many in all, end to end. `batch + 1` rising offsets on the device say where each sequence starts.
-    Packed(usize),
-    /// In pools of pages. Every sequence has a length and a row of page numbers on the device. The slots and the
-    /// entries past its length may hold anything.
-    Paged {
-        /// The pages of a pool.
-        pages: usize,
-        /// The tokens of a page.
-        page_tokens: usize,
-        /// The entries of a row of the page table.
-        table_width: usize,
-    },
-}
-
-/// Which key is a query's own, when a sequence has unequal numbers of the two.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Corner {
-    /// Query `i` is at key `i`, as in PyTorch's `is_causal`.
-    TopLeft,
-    /// The last query is at the last key, as in flash-attn, and as a cache needs.
-    BottomRight,
-}
-
-/// The keys that a query sees, counted from its own. `None` is no limit.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Window {
-    /// The keys before its own.
-    pub before: Option<usize>,
-    /// The keys after its own.
-    pub after: Option<usize>,
-}
-
-impl Window {
-    /// Every key.
-    pub const FULL: Self = Self { before: None, after: None };
-    /// Its own key, and all before it.
-    pub const CAUSAL: Self = Self { before: None, after: Some(0) };
-}
-
-/// What the elements of a [`Mask`] are.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum MaskKind {
-    /// Bytes. A query sees a key only where the byte is not 0.
-    Boolean,
-    /// Values of the call's [`Dtype`], which are added to the scores. -∞ hides a key.
-    Bias,
-}
-
-/// A tensor with an element for each sequence, head, query and key. Queries and keys count from their sequence's start.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Mask {
-    /// What the elements are.
-    pub kind: MaskKind,
-    /// The queries and the keys that it covers, which no sequence exceeds.
-    pub covers: [usize; 2],
-    /// The strides of the sequence, head, query and key axes, in elements. 0 broadcasts an axis.
-    pub strides: [usize; 4],
 }
 
 /// How the result is computed. They differ only in rounding, time and memory.
@@ -218,11 +60,13 @@ pub enum Algorithm {
 
 /// A choice that is made by problem size unless it is forced.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Switch {
+    /// Planning decides.
     #[default]
     Auto,
+    /// On, wherever the kernel has the choice.
     On,
+    /// Off.
     Off,
 }
 
@@ -237,6 +81,8 @@ pub enum Switch {
 /// sink, or -∞. Offsets, lengths and page numbers are read on the device. Wrong ones touch nothing outside the views,
 /// but a wrong length or page spoils its sequence, and offsets that fall spoil the call: pad them with the last one.
 /// Packed queries that belong to no sequence are not written.
+///
+/// `flashweld::Plan::attention` plans it, and has an example.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Attention {
     /// The type of the queries, keys, values, bias and output. Sums and the softmax are f32.
@@ -386,7 +232,7 @@ impl Attention {
             ("dimensions of a query", self.qk_dim, MAX_HEAD_DIM),
             ("dimensions of a value", self.v_dim, MAX_HEAD_DIM),
         ] {
-            require!(OP, (1..=limit).contains(&size), "there must be 1 to {limit} {name}, not {size}");
+            require_count(OP, name, size, limit)?;
         }
         validate_groups(OP, heads, kv_heads)?;
         let rows = (self.total_queries() + self.batch).saturating_mul(heads);

@@ -11,9 +11,10 @@ pub const MAX_CENTRED_BLOCKS: usize = 128;
 
 /// The width of a code, which is signed. Two 4-bit codes share a byte, the first in its low bits.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Precision {
+    /// From -128 to 127.
     Int8,
+    /// From -8 to 7.
     Int4,
 }
 

@@ -4,7 +4,7 @@ use flashweld_core::{
     kv::MAX_QUERIES,
     op::{MAX_JOBS, MAX_TOKENS},
     operand::MAX_ELEMENTS,
-    require,
+    require, require_count,
 };
 
 use super::OP;
@@ -94,17 +94,17 @@ impl CacheConfig {
     }
 
     fn bytes_of(&self, format: KvFormat, pages: usize) -> usize {
-        Side::BOTH.map(|side| format.page_bytes(side, self.heads) * pages).iter().sum()
+        format.page_pair_bytes(self.heads) * pages
     }
 
     pub(super) fn validate(&self) -> Result<()> {
         self.format.validate(OP, self.heads)?;
         require!(OP, (1..=MAX_LAYERS).contains(&self.windows.len()), "there must be 1 to {MAX_LAYERS} layers");
         require!(OP, !self.windows.contains(&Some(0)), "a window must hold at least one key");
-        within("sequences", self.sequences, MAX_SEQUENCES)?;
-        within("tokens of context", self.context, MAX_CONTEXT)?;
-        within("tokens in a chunk", self.chunk_tokens, MAX_TOKENS)?;
-        within("pages", self.pages, MAX_PAGES)?;
+        require_count(OP, "sequences", self.sequences, MAX_SEQUENCES)?;
+        require_count(OP, "tokens of context", self.context, MAX_CONTEXT)?;
+        require_count(OP, "tokens in a chunk", self.chunk_tokens, MAX_TOKENS)?;
+        require_count(OP, "pages", self.pages, MAX_PAGES)?;
         let counted = self.windows.iter().map(|&window| self.pool_pages(window)).fold(0, usize::max);
         for (format, pages) in [(self.format, counted), (self.format.exact(), self.exact_pages())] {
             let bytes = Side::BOTH.map(|side| format.page_bytes(side, self.heads).saturating_mul(pages));
@@ -135,9 +135,9 @@ impl CacheConfig {
 
     pub(super) fn route(&self, step: CacheStep) -> Result<Route> {
         let (tokens, is_chunk) = (step.tokens, step.tokens > MAX_QUERIES);
-        within("sequences in a step", step.sequences, self.sequences)?;
-        within("tokens in a step", tokens, self.chunk_tokens.max(MAX_QUERIES))?;
-        within("tokens after a step", step.longest, self.context.next_multiple_of(PAGE_TOKENS))?;
+        require_count(OP, "sequences in a step", step.sequences, self.sequences)?;
+        require_count(OP, "tokens in a step", tokens, self.chunk_tokens.max(MAX_QUERIES))?;
+        require_count(OP, "tokens after a step", step.longest, self.context.next_multiple_of(PAGE_TOKENS))?;
         require!(
             OP,
             !is_chunk || step.sequences == 1,
@@ -182,9 +182,4 @@ impl Route {
     pub fn expanded_pages(self, pool_pages: usize) -> usize {
         if self.is_flash && self.is_staged() { self.width.min(pool_pages) } else { 0 }
     }
-}
-
-fn within(what: &str, count: usize, limit: usize) -> Result<()> {
-    require!(OP, (1..=limit).contains(&count), "there must be 1 to {limit} {what}, not {count}");
-    Ok(())
 }

@@ -40,10 +40,12 @@ pub struct QuantizeTensor {
 
 /// Writes the floats that a [`QuantizedTensor`] stands for, with any rotation undone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the fields are those of `QuantizeTensor`")]
 pub struct DequantizeTensor {
+    /// The sizes and the strategy.
     pub shape: QuantizedShape,
+    /// The type of the floats.
     pub dtype: Dtype,
+    /// Their layout. `None` is contiguous and [token-major](crate::Extent::token_major).
     pub strides: Option<Strides>,
 }
 

@@ -2,8 +2,20 @@
 //!
 //! Activations are f32 with one token after another. [`crate::operand`] lists what each op reads and writes.
 
+mod epilogue;
+mod heads;
+mod kernel;
+mod projection;
+
+pub(crate) use self::heads::{MAX_HEADS, validate_groups};
+pub use self::{
+    epilogue::{Activation, Epilogue, GELU_CUBIC, GELU_SLOPE, QkvEpilogue},
+    heads::{Heads, MAX_HEAD_DIM},
+    kernel::{MatmulKernel, Rounding, Tiling},
+    projection::{InputForm, Projection},
+};
 use crate::{
-    MatrixShape, Result, Rope, RowOrder,
+    MatrixShape, Result,
     attention::{
         Attention, AttentionBackward, Dtype, MAX_LENGTH, Strides,
         quantized::{IntegerAttention, QuantizedShape},
@@ -11,7 +23,7 @@ use crate::{
     },
     kv::{DecodeOptions, KvFormat, Recoding, validate_transform},
     layout::GROUP_CODES,
-    require,
+    require, require_count,
     sampling::Sampling,
 };
 
@@ -23,10 +35,6 @@ pub const NO_POSITION: u32 = u32::MAX;
 pub const MAX_TOKENS: usize = 1 << 20;
 /// The most pages that one call recodes.
 pub const MAX_JOBS: usize = 1 << 17;
-/// The largest head dimension.
-pub const MAX_HEAD_DIM: usize = 512;
-/// The most heads.
-pub(crate) const MAX_HEADS: usize = 1 << 12;
 /// The widest row of any op, and so the most rows or columns of a matrix.
 pub(crate) const MAX_WIDTH: usize = 1 << 24;
 
@@ -77,241 +85,6 @@ pub enum Op {
 
 /// The output words of [`Op::Scan`], whose input is a multiple of this many.
 pub const SCAN_OUTPUTS: usize = 4096;
-
-/// Matrices of equal width times the same activations, which the kernel may round as its [`Rounding`] says.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Projection {
-    /// The columns of activations.
-    pub tokens: usize,
-    /// One matrix, gate and up, or Q, K and V, as the epilogue needs.
-    pub matrices: Vec<MatrixShape>,
-    /// The form of the activations.
-    pub input: InputForm,
-    /// What becomes of the products.
-    pub epilogue: Epilogue,
-    /// Which kernel to use.
-    pub kernel: MatmulKernel,
-}
-
-/// The form in which a projection gets its activations.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum InputForm {
-    /// f32.
-    Float,
-    /// f32, which goes through RMSNorm first.
-    Normed {
-        /// Added to the mean square.
-        epsilon: f32,
-    },
-    /// Q8_1 codes and scales, as the quantize op writes them. Only quantized matrices take them.
-    Quantized,
-}
-
-/// The kernel of a matmul.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum MatmulKernel {
-    /// The fastest that the device has.
-    #[default]
-    Auto,
-    /// The kernel for a few tokens, which streams the weights once for every four. On the CPU it is `Auto`.
-    Streaming,
-    /// The kernel on a GPU's matrix instructions. A tiling that the device does not offer is refused.
-    Tiled(Tiling),
-    /// The kernel that needs no special hardware, which GPUs older than NVIDIA's Hopper get. On the CPU it is `Auto`.
-    Portable,
-    /// A baseline for benchmarks: one thread an output, one weight at a time, with activations left as floats.
-    Naive,
-}
-
-/// How [`MatmulKernel::Tiled`] divides its work.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Tiling {
-    /// The weight rows of a tile.
-    pub rows: usize,
-    /// The tokens of a tile.
-    pub tokens: usize,
-    /// The multiprocessors that divide among them the columns of the tiles that do not fill a wave.
-    pub sharers: usize,
-}
-
-/// What a projection's kernel rounds before it multiplies. Sums are always f32.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Rounding {
-    /// Nothing.
-    None,
-    /// Quantized matrices multiply the Q8_1 form of the activations, and float matrices the floats.
-    Q8_1,
-    /// Each token is scaled by a power of two, which puts its largest activation in [2¹⁴, 2¹⁵), and is rounded to f16.
-    /// A group's scale and minimum are rounded to f16, and so is each weight that is made of them. So they must
-    /// be within ±65,504.
-    F16,
-    /// The same scaling, with activations rounded to bf16. All the matrices are BF16, and stay exact.
-    BF16,
-}
-
-/// What a projection does with its products.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Epilogue {
-    /// `output = product`.
-    Store,
-    /// `output += product`.
-    Add,
-    /// `output = activation(gate) * up`.
-    Gate(Activation),
-    /// Adds a bias, rotates Q and K, and stores Q, K and V.
-    Qkv(QkvEpilogue),
-}
-
-/// The function applied to the gate.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Activation {
-    /// `x * sigmoid(x)`, which makes SwiGLU.
-    Silu,
-    /// GELU in its tanh form, which makes GeGLU: `x * sigmoid(GELU_SLOPE * (x + GELU_CUBIC * x³))`.
-    Gelu,
-}
-
-/// `2 * sqrt(2 / π)`.
-pub const GELU_SLOPE: f32 = 1.595_769_2;
-/// The cubic coefficient of GELU's tanh form.
-pub const GELU_CUBIC: f32 = 0.044_715;
-
-/// The heads of grouped-query attention. Query head `h` reads KV head `h / (query / kv)`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Heads {
-    /// The query heads, a multiple of `kv`.
-    pub query: usize,
-    /// The key and value heads.
-    pub kv: usize,
-    /// The elements of a head: even, and at most 512.
-    pub dim: usize,
-}
-
-/// What follows the Q, K and V products.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct QkvEpilogue {
-    /// The shapes of Q, K and V.
-    pub heads: Heads,
-    /// Whether a bias is added.
-    pub bias: bool,
-    /// How Q and K are rotated, after the bias.
-    pub rope: Option<Rope>,
-    /// The format of the cache whose exact pools get K and V, or `None` for f32 outputs. A token whose position is past
-    /// its page table, or whose page is not in the pool, is not cached.
-    pub cache: Option<KvFormat>,
-    /// The consecutive tokens that share a row of the page table: 1 when decoding, and all of them for a prompt.
-    pub sequence_tokens: usize,
-}
-
-impl Heads {
-    /// The query heads that share a KV head.
-    pub const fn group(&self) -> usize {
-        self.query / self.kv
-    }
-
-    /// The elements of Q, K and V for one token.
-    pub const fn widths(&self) -> [usize; 3] {
-        [self.query * self.dim, self.kv * self.dim, self.kv * self.dim]
-    }
-
-    /// The elements of one page of keys, or of values.
-    pub const fn page_elements(&self) -> usize {
-        self.kv * PAGE_TOKENS * self.dim
-    }
-
-    /// Refuses head counts and dimensions that no kernel takes.
-    pub fn validate(&self, op: &'static str) -> Result<()> {
-        let Self { query, kv, dim } = *self;
-        require!(op, (1..=MAX_HEADS).contains(&query), "there must be 1 to {MAX_HEADS} query heads, not {query}");
-        validate_groups(op, query, kv)?;
-        require!(
-            op,
-            (2..=MAX_HEAD_DIM).contains(&dim) && dim.is_multiple_of(2),
-            "the head dimension must be even and from 2 to {MAX_HEAD_DIM}, not {dim}"
-        );
-        Ok(())
-    }
-}
-
-impl QkvEpilogue {
-    /// The order in which the rows of matrix `index` (Q, K or V) are packed.
-    pub const fn row_order(&self, index: usize) -> RowOrder {
-        match self.rope {
-            Some(rope) if index < 2 => rope.row_order(self.heads.dim),
-            _ => RowOrder::Natural,
-        }
-    }
-}
-
-impl Epilogue {
-    /// Checks that products of these widths suit the epilogue.
-    pub fn validate(&self, op: &'static str, tokens: usize, rows: &[usize]) -> Result<()> {
-        match self {
-            Self::Store | Self::Add => require!(op, rows.len() == 1, "needs one matrix, not {}", rows.len()),
-            Self::Gate(_) => require!(
-                op,
-                matches!(rows, [gate, up] if gate == up),
-                "gate and up must have the same number of rows, not {rows:?}"
-            ),
-            Self::Qkv(QkvEpilogue { heads, rope, sequence_tokens: each, .. }) => {
-                heads.validate(op)?;
-                require!(
-                    op,
-                    *each > 0 && tokens.is_multiple_of(*each),
-                    "{tokens} tokens do not make sequences of {each} each"
-                );
-                let widths = heads.widths();
-                require!(op, rows == widths, "Q, K and V have {rows:?} rows, but {heads:?} needs {widths:?}");
-                if let Some(Rope { rotary_dim, .. }) = *rope {
-                    require!(
-                        op,
-                        (2..=heads.dim).contains(&rotary_dim) && rotary_dim.is_multiple_of(2),
-                        "the rotary dimension must be even and from 2 to {}, not {rotary_dim}",
-                        heads.dim
-                    );
-                }
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Projection {
-    /// The width of the input.
-    pub fn columns(&self) -> usize {
-        self.matrices[0].columns
-    }
-
-    /// The rows of each matrix.
-    pub fn rows(&self) -> Vec<usize> {
-        self.matrices.iter().map(|matrix| matrix.rows).collect()
-    }
-
-    fn validate(&self, op: &'static str) -> Result<()> {
-        self.epilogue.validate(op, self.tokens, &self.rows())?;
-        for matrix in &self.matrices {
-            matrix.validate(op)?;
-            let (columns, first) = (matrix.columns, self.columns());
-            require!(op, columns == first, "the matrices must be equally wide, not {first} and {columns}");
-            require!(
-                op,
-                matrix.weight_type.is_quantized() || self.input != InputForm::Quantized,
-                "{} weights take float activations, not quantized ones",
-                matrix.weight_type
-            );
-        }
-        if let InputForm::Normed { epsilon } = self.input {
-            validate_epsilon(op, epsilon)?;
-        }
-        require!(
-            op,
-            self.kernel != MatmulKernel::Naive || (self.input, self.epilogue) == (InputForm::Float, Epilogue::Store),
-            "the naive kernel takes float activations and fuses nothing"
-        );
-        Ok(())
-    }
-}
 
 impl Op {
     /// The name that errors use.
@@ -365,7 +138,7 @@ impl Op {
     /// Refuses an op that has no meaning or is past a limit. Back ends see only ops that pass.
     pub fn validate(&self) -> Result<()> {
         let (op, tokens) = (self.name(), self.tokens());
-        require!(op, (1..=MAX_TOKENS).contains(&tokens), "there must be 1 to {MAX_TOKENS} tokens, not {tokens}");
+        require_count(op, "tokens", tokens, MAX_TOKENS)?;
         match *self {
             Self::Project(ref projection) => projection.validate(op)?,
             Self::Finish { ref rows, epilogue, head_norm, .. } => {
@@ -394,11 +167,11 @@ impl Op {
             }
             Self::Recode { jobs, heads, format, recoding } => {
                 format.validate(op, heads)?;
-                require!(op, (1..=MAX_JOBS).contains(&jobs), "there must be 1 to {MAX_JOBS} jobs, not {jobs}");
+                require_count(op, "jobs", jobs, MAX_JOBS)?;
                 require!(op, format.is_coded() || recoding == Recoding::Copy, "{format} has no coded pools");
             }
             Self::Transform { rows, dim, .. } => {
-                require!(op, (1..=MAX_LENGTH).contains(&rows), "there must be 1 to {MAX_LENGTH} rows, not {rows}");
+                require_count(op, "rows", rows, MAX_LENGTH)?;
                 validate_transform(op, dim)?;
             }
             Self::Attention(ref attention) => attention.validate()?,
@@ -414,7 +187,7 @@ impl Op {
                 );
             }
             Self::Merge { rows, dim, .. } => {
-                require!(op, (1..=MAX_LENGTH).contains(&rows), "there must be 1 to {MAX_LENGTH} rows, not {rows}");
+                require_count(op, "rows", rows, MAX_LENGTH)?;
                 require!(
                     op,
                     (1..=MAX_HEAD_DIM).contains(&dim),
@@ -434,11 +207,6 @@ impl Op {
         }
         Ok(())
     }
-}
-
-pub(crate) fn validate_groups(op: &'static str, query: usize, kv: usize) -> Result<()> {
-    require!(op, kv > 0 && query.is_multiple_of(kv), "{query} query heads do not divide among {kv} KV heads");
-    Ok(())
 }
 
 fn validate_width(op: &'static str, width: usize) -> Result<()> {

@@ -81,11 +81,14 @@ pub enum Role {
 
 /// The arrays of a quantized tensor.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum QuantizedPart {
+    /// The signed codes.
     Codes,
+    /// The f32 scales.
     Scales,
+    /// The f32 zero point of each scale.
     ZeroPoints,
+    /// The f32 mean of each centred block.
     Means,
 }
 

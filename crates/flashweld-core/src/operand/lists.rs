@@ -1,149 +1,12 @@
-//! The memory that each op reads and writes, and the one place where it is checked.
+//! The operands of each op.
 
-use std::{ops::Index, sync::Arc};
-
-pub use crate::role::{QuantizedPart, Role};
+use super::{Need, POOLS, QuantizedPart, Role};
 use crate::{
-    Error, Result,
     attention::{Attention, AttentionBackward, Keys, MaskKind, Queries, quantized::QuantizedShape},
-    backend::Memory,
     kv::{JOB_WORDS, KvFormat, Side},
     layout::GROUP_CODES,
     op::{Epilogue, Heads, InputForm, Op, QkvEpilogue, SCAN_OUTPUTS},
 };
-
-/// The bytes of [`Role::Counters`].
-pub const COUNTER_BYTES: usize = 16384;
-/// The most elements in one operand, so that GPU kernels can index with 32 bits. Weights count 16 bytes as one.
-pub const MAX_ELEMENTS: usize = u32::MAX as usize;
-
-/// A range of device memory, which it keeps alive.
-#[derive(Clone)]
-pub struct Span {
-    /// The allocation.
-    pub memory: Arc<dyn Memory>,
-    /// The first byte within it.
-    pub offset: usize,
-    /// The length.
-    pub bytes: usize,
-}
-
-impl Span {
-    /// The address of the first byte, on devices that have addresses.
-    pub fn address(&self) -> u64 {
-        self.memory.address() + self.offset as u64
-    }
-
-    /// A part of the span.
-    ///
-    /// # Panics
-    /// If the part is not inside it.
-    pub fn part(&self, offset: usize, bytes: usize) -> Self {
-        assert!(offset + bytes <= self.bytes, "bytes {offset}+{bytes} are outside a span of {}", self.bytes);
-        Self { memory: self.memory.clone(), offset: self.offset + offset, bytes }
-    }
-}
-
-/// The spans of one call, by role. Indexing panics on a role that the op does not have.
-#[derive(Clone)]
-pub struct Operands([Option<Span>; Role::COUNT]);
-
-impl Default for Operands {
-    fn default() -> Self {
-        Self([const { None }; Role::COUNT])
-    }
-}
-
-impl Operands {
-    /// Gives a role its span.
-    pub fn set(&mut self, role: Role, span: Span) {
-        self.0[role.slot()] = Some(span);
-    }
-
-    /// The span of a role, if the call has one.
-    pub fn get(&self, role: Role) -> Option<&Span> {
-        self.0[role.slot()].as_ref()
-    }
-}
-
-impl Index<Role> for Operands {
-    type Output = Span;
-
-    fn index(&self, role: Role) -> &Span {
-        self.get(role).unwrap_or_else(|| panic!("the call has no `{}`", role.name()))
-    }
-}
-
-/// What an op needs of one operand.
-#[derive(Debug, Clone, Copy)]
-pub struct Need {
-    /// Which operand.
-    pub role: Role,
-    element_bytes: usize,
-    elements: usize,
-    fit: Fit,
-}
-
-/// How an operand's length compares with what is needed.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Fit {
-    Exactly,
-    /// Pools and page tables are any positive multiple of it.
-    Multiple,
-    /// A strided tensor may end before its view does.
-    AtLeast,
-}
-
-impl Need {
-    fn exactly(role: Role, element_bytes: usize, elements: usize) -> Self {
-        Self { role, element_bytes, elements, fit: Fit::Exactly }
-    }
-
-    fn words(role: Role, elements: usize) -> Self {
-        Self::exactly(role, 4, elements)
-    }
-
-    fn repeated(self) -> Self {
-        Self { fit: Fit::Multiple, ..self }
-    }
-
-    fn at_least(role: Role, element_bytes: usize, elements: usize) -> Self {
-        Self { role, element_bytes, elements, fit: Fit::AtLeast }
-    }
-
-    /// The pages of a pool whose span has passed [`Need::check`].
-    pub fn pages(&self, span: &Span) -> Option<usize> {
-        (self.fit == Fit::Multiple).then(|| span.bytes / (self.element_bytes * self.elements))
-    }
-
-    /// Refuses a length that the op's sizes make too long to index.
-    pub fn check_limit(&self, op: &'static str) -> Result<()> {
-        self.within_limit(op, self.elements)
-    }
-
-    /// Checks the length of the operand.
-    pub fn check(&self, op: &'static str, span: &Span) -> Result<()> {
-        let (operand, expected, actual) = (self.role.name(), self.elements, span.bytes / self.element_bytes);
-        match self.fit {
-            Fit::Exactly if actual == expected => Ok(()),
-            Fit::AtLeast if actual >= expected => Ok(()),
-            Fit::Multiple if actual > 0 && actual.is_multiple_of(expected) => self.within_limit(op, actual),
-            Fit::Multiple => {
-                let reason = format!("has {actual} elements, but needs a positive multiple of {expected}");
-                Err(Error::Operand { op, operand, reason })
-            }
-            Fit::Exactly | Fit::AtLeast => Err(Error::Length { op, operand, expected, actual }),
-        }
-    }
-
-    fn within_limit(&self, op: &'static str, elements: usize) -> Result<()> {
-        if elements > MAX_ELEMENTS {
-            let reason = format!("has {elements} elements, and the limit is {MAX_ELEMENTS}");
-            return Err(Error::Operand { op, operand: self.role.name(), reason });
-        }
-        Ok(())
-    }
-}
 
 impl Op {
     /// Every operand of a valid op, apart from its workspace.
@@ -298,9 +161,6 @@ fn epilogue_needs(epilogue: Epilogue, tokens: usize, rows: usize) -> Vec<Need> {
     }
     needs
 }
-
-/// The pairs of pools, which must each have the same number of pages. The caller checks that.
-pub const POOLS: [[Role; 2]; 2] = [[Role::Keys, Role::Values], [Role::OtherKeys, Role::OtherValues]];
 
 /// Pools count two bytes as an element.
 fn pool_needs(roles: [Role; 2], format: KvFormat, heads: Heads) -> [Need; 2] {
