@@ -50,7 +50,8 @@ fn bad_requests_fail_with_their_cause() {
         ("bench matmul --tokens 1,200000", "200000 is not in 1..=8192"),
         ("bench matmul --kernel tiled:64", "`tiled:64` is not auto, streaming"),
         ("bench sweep --tokens 9-3", "the range 9-3 runs backwards"),
-        ("bench sweep --matrix-rate 0", "the matrix rate must be positive"),
+        ("bench sweep --matrix-rate 0", "the matrix rate must be from 0.001"),
+        ("bench matmul --matrix-rate 100", "--plot <FILE.svg>"),
         ("bench sweep --results Cargo.toml --report-only", "cannot read the results in Cargo.toml"),
         ("tune --synthetic llama-3b:q4_0", "a synthetic model is"),
         ("bench decode --length 4000000000", "and the limit is"),
@@ -166,6 +167,45 @@ fn a_sweep_resumes_from_its_results_and_draws_them() {
     assert!([&report[..2], &second[..2]].concat().iter().all(|series| series["limit_tflop_per_s"] == 0.001));
     let svg = std::fs::read_to_string(folder.path().join("sweep.svg")).unwrap();
     assert!(svg.contains("llama-1b output, 2048 × 2048") && svg.contains(">F16<"), "{svg}");
+}
+
+#[test]
+fn every_benchmark_draws_a_bar_for_each_result() {
+    let folder = tempfile::tempdir().unwrap();
+    common::Tiny::floats(common::LLAMA).gguf().save(&folder.path().join("<a>&\u{1}.gguf"));
+    for (arguments, texts) in [
+        ("model <a>&\u{1}.gguf -p 8 -n 4 -r 1", ["model &lt;a&gt;&amp; .gguf, f16 cache<", ">pp8<", ">tg4<"]),
+        ("decode <a>&\u{1}.gguf --length 9", ["&lt;a&gt;&amp; .gguf<", "9 keys, n=1, fused<", "n=1, unfused<"]),
+        ("matmul --rows 512 --columns 512 --kernel auto,streaming", ["measured in", "n=1, auto<", "n=1, streaming<"]),
+        ("attention --length 64 --batch 1 --causal no,yes --matrix-rate 4", ["bf16 at 2.00", "L=64, ", "causal, "]),
+    ] {
+        let output = command(&format!("bench {arguments} --plot plot.svg")).current_dir(&folder).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let svg = std::fs::read_to_string(folder.path().join("plot.svg")).unwrap();
+        assert!(texts.iter().all(|text| svg.contains(text)) && svg.matches(", limit ").count() == 2, "{svg}");
+    }
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2);
+}
+
+#[test]
+fn a_bad_plot_fails_first_and_a_failed_run_keeps_the_old_one() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("folder.svg")).unwrap();
+    std::fs::write(folder.path().join("old.svg"), "old").unwrap();
+    let failure = |arguments: &str| {
+        let Output { status, stderr, .. } = command(arguments).current_dir(&folder).output().unwrap();
+        assert!(!status.success(), "{arguments}");
+        String::from_utf8(stderr).unwrap()
+    };
+    for bench in ["model --synthetic llama-8b:q4_0", "matmul", "fused", "decode", "attention", "sweep"] {
+        for path in ["missing/plot.svg", "folder.svg", "plot.svg/", "model.gguf"] {
+            let stderr = failure(&format!("bench {bench} --plot {path}"));
+            assert!(stderr.starts_with(&format!("error: cannot write {path}: ")), "{stderr}");
+        }
+    }
+    assert!(failure("bench decode --head-dim 12 --plot old.svg").contains("a multiple of 8"));
+    assert_eq!(std::fs::read(folder.path().join("old.svg")).unwrap(), b"old");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 2);
 }
 
 fn attention_lines(arguments: &str) -> Vec<Value> {

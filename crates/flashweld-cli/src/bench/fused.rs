@@ -1,10 +1,9 @@
 //! `flashweld bench fused`.
 
-use flashweld::{
-    Device, GateUp, Heads, InputForm, KvFormat, MatrixShape, Qkv, QkvEpilogue, Rope, RopePairing, WeightType,
-};
+use flashweld::{GateUp, Heads, InputForm, KvFormat, MatrixShape, Qkv, QkvEpilogue, Rope, RopePairing, WeightType};
 
 use super::projections::{self, Options};
+use crate::device;
 
 const NORMED: InputForm = InputForm::Normed { epsilon: 1e-6 };
 
@@ -32,7 +31,7 @@ pub struct Args {
     options: Options,
 }
 
-pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
+pub fn run(device: &device::Options, args: &Args) -> anyhow::Result<()> {
     let heads = Heads { query: args.heads, kv: args.kv_heads, dim: args.head_dim };
     heads.validate("QKV")?;
     let rope = Some(Rope { pairing: RopePairing::Halves, rotary_dim: heads.dim });
@@ -42,5 +41,5 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
         let qkv = Qkv { input: NORMED, ..Qkv::new(heads.widths().map(matrix), 1, epilogue) };
         [qkv.into(), GateUp { input: NORMED, ..GateUp::new([matrix(args.feed_forward); 2], 1) }.into()]
     };
-    projections::run(device, &args.types.iter().flat_map(layers).collect::<Vec<_>>(), &args.options)
+    projections::run(device, "fused", &args.types.iter().flat_map(layers).collect::<Vec<_>>(), &args.options)
 }

@@ -1,8 +1,9 @@
 //! `flashweld bench matmul`.
 
-use flashweld::{Device, Matmul, MatrixShape, WeightType};
+use flashweld::{Matmul, MatrixShape, WeightType};
 
 use super::projections::{self, Options};
+use crate::device;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -19,7 +20,7 @@ pub struct Args {
     options: Options,
 }
 
-pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
+pub fn run(device: &device::Options, args: &Args) -> anyhow::Result<()> {
     let mut layers = Vec::new();
     for &weight_type in &args.types {
         for &rows in &args.rows {
@@ -27,5 +28,5 @@ pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
             layers.extend(args.columns.iter().map(layer));
         }
     }
-    projections::run(device, &layers, &args.options)
+    projections::run(device, "matmul", &layers, &args.options)
 }

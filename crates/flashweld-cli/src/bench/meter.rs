@@ -5,11 +5,17 @@ use std::{
     time::{Duration, Instant},
 };
 
+use anstream::eprintln;
 use anyhow::ensure;
 use flashweld::{Buffer, Device, Graph, Scan, Stream};
 use flashweld_check::data::Random;
 use rayon::prelude::*;
 use serde_json::{Value, json};
+
+use super::{
+    limits::{Cost, Factors},
+    plot::{Chart, Figure, Row},
+};
 
 /// Operands rotate through this much memory, so that no cache holds them.
 const ROTATED_BYTES: usize = 500_000_000;
@@ -54,24 +60,33 @@ pub struct Work {
     pub bytes: usize,
     /// Its multiplications and additions.
     pub operations: usize,
+    pub factors: Factors,
 }
 
-/// Prints timings beside the device's read limit.
-pub struct Meter {
-    device: String,
+impl Work {
+    /// One way's time, to be plotted.
+    pub fn row(&self, way: &str, seconds: f64) -> Row {
+        let (label, cost) = (format!("{}, {way}", self.label), Cost::new(self.bytes, self.operations));
+        Row { label, seconds, cost, factors: self.factors, figure: Figure::Microseconds }
+    }
+}
+
+/// Prints timings beside the device's read limit, and adds them to a chart.
+pub struct Meter<'a> {
+    chart: &'a Chart,
     limit_bytes_per_second: f64,
     json: bool,
 }
 
-impl Meter {
+impl<'a> Meter<'a> {
     /// Measures the read limit, and starts the table.
-    pub fn new(device: &Device, json: bool) -> anyhow::Result<Self> {
-        let limit_bytes_per_second = read_limit(device)?;
+    pub fn new(chart: &'a Chart, json: bool) -> anyhow::Result<Self> {
+        let limit_bytes_per_second = chart.read_limit()?;
         if !json {
             let [work, way, time, rate, flops, share] = ["work", "way", "µs", "GB/s", "TFLOP/s", "of limit"];
             writeln!(io::stdout(), "{work:<46} {way:<8} {time:>10} {rate:>8} {flops:>8} {share:>8}  gain of fused")?;
         }
-        Ok(Self { device: device.to_string(), limit_bytes_per_second, json })
+        Ok(Self { chart, limit_bytes_per_second, json })
     }
 
     /// Prints one way's time. A baseline also gives the time of the fused way, for the gain over it.
@@ -86,13 +101,15 @@ impl Meter {
     }
 
     fn print(&self, work: &Work, way: &str, seconds: f64, gain: Option<f64>, ending: &str) -> io::Result<()> {
+        self.chart.add(work.row(way, seconds));
         let (us, rate) = (seconds * 1e6, work.bytes as f64 / seconds);
         let (gb_per_s, share) = (rate / 1e9, rate / self.limit_bytes_per_second);
         let tflop_per_s = work.operations as f64 / seconds / 1e12;
         if self.json {
             let mut line = json!({
-                "device": self.device, "way": way, "us": us, "gb_per_s": gb_per_s, "tflop_per_s": tflop_per_s,
-                "share_of_limit": share, "limit_gb_per_s": self.limit_bytes_per_second / 1e9, "gain_of_fused": gain,
+                "device": self.chart.device.to_string(), "way": way, "us": us, "gb_per_s": gb_per_s,
+                "tflop_per_s": tflop_per_s, "share_of_limit": share, "gain_of_fused": gain,
+                "limit_gb_per_s": self.limit_bytes_per_second / 1e9,
             });
             work.fields.as_object().into_iter().flatten().for_each(|(key, value)| line[key] = value.clone());
             return writeln!(io::stdout(), "{line}");

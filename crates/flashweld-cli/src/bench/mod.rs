@@ -1,18 +1,16 @@
 //! `flashweld bench`, and `flashweld tune`, which times in the same way.
 
 pub mod attention;
-mod attention_cells;
-mod attention_modes;
-mod attention_runs;
 pub mod decode;
 pub mod fused;
+pub mod limits;
 pub mod matmul;
 mod meter;
+pub mod model_cost;
 mod planned;
+pub mod plot;
 mod projections;
 mod prompt;
-mod recode;
-mod step;
 pub mod sweep;
 mod token_counts;
 pub mod tune;

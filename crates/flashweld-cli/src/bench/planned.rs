@@ -3,7 +3,7 @@
 use flashweld::{Device, Epilogue, GateUp, Matmul, MatmulKernel, MatrixShape, Plan, Projection, Qkv, Rounding};
 use serde_json::json;
 
-use super::{meter::Work, unfused::UnfusedPlans};
+use super::{limits::Factors, meter::Work, unfused::UnfusedPlans};
 
 /// A way to compute a projection.
 pub struct Planned {
@@ -78,6 +78,7 @@ impl Planned {
             }),
             bytes: file_bytes(projection),
             operations: 2 * rows * columns * tokens,
+            factors: Factors::of_weights(projection.matrices[0].weight_type),
         }
     }
 }

@@ -5,16 +5,19 @@ use std::{
     str::FromStr,
 };
 
+use anstream::eprintln;
 use anyhow::{Context, ensure};
-use flashweld::{Device, Epilogue, MatmulKernel, Projection};
+use flashweld::{Epilogue, MatmulKernel, Projection};
 use rayon::prelude::*;
 
 use super::{
     meter::{Meter, Pace, plan_all, require_size},
     planned::{Planned, file_bytes, label, variant},
+    plot::{self, Chart},
     token_counts::TokenCounts,
     workload::Workload,
 };
+use crate::device;
 
 #[derive(clap::Args)]
 #[group(id = "projections")]
@@ -32,6 +35,8 @@ pub struct Options {
     /// Print a line of JSON for each result.
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    plot: plot::Options,
 }
 
 #[derive(Clone, Copy)]
@@ -49,14 +54,19 @@ impl FromStr for Choice {
 }
 
 /// Times each layer at each token count.
-pub fn run(device: &Device, layers: &[Projection], options: &Options) -> anyhow::Result<()> {
+pub fn run(device: &device::Options, title: &str, layers: &[Projection], options: &Options) -> anyhow::Result<()> {
+    options.plot.run(device, title, |chart| time_layers(chart, layers, options))
+}
+
+fn time_layers(chart: &Chart, layers: &[Projection], options: &Options) -> anyhow::Result<()> {
+    let device = &chart.device;
     let variants = |layer| options.tokens.0.iter().map(move |&tokens| variant(layer, tokens, MatmulKernel::Auto));
     let projections: Vec<Projection> = layers.iter().flat_map(variants).collect();
     // This also validates them.
     let offered = plan_all(&projections, |projection| device.matmul_kernels(projection.clone()))?;
     layers.iter().try_for_each(|layer| require_size(file_bytes(layer)))?;
     if options.kernel.is_empty() {
-        return against_baselines(device, layers, &projections, options);
+        return against_baselines(chart, layers, &projections, options);
     }
     let kernels = |offered: Vec<MatmulKernel>| {
         let chosen = |&choice| match choice {
@@ -67,15 +77,16 @@ pub fn run(device: &Device, layers: &[Projection], options: &Options) -> anyhow:
         options.kernel.iter().flat_map(chosen).collect()
     };
     let rows: Vec<_> = projections.into_iter().zip(offered.into_iter().map(kernels)).collect();
-    against_each_other(device, layers, &rows, options)
+    against_each_other(chart, layers, &rows, options)
 }
 
 fn against_baselines(
-    device: &Device,
+    chart: &Chart,
     layers: &[Projection],
     projections: &[Projection],
     options: &Options,
 ) -> anyhow::Result<()> {
+    let device = &chart.device;
     let plans = plan_all(projections, |projection| {
         let is_plain = projection.epilogue == Epilogue::Store;
         let mut ways = vec![("fused", Planned::fused(device, projection)?)];
@@ -88,7 +99,7 @@ fn against_baselines(
         }
         Ok(ways)
     })?;
-    let meter = Meter::new(device, options.json)?;
+    let meter = Meter::new(chart, options.json)?;
     for (layer, plans) in layers.iter().zip(plans.chunks(options.tokens.0.len())) {
         let mut workload = Workload::new(device, layer, &options.tokens.0)?;
         for ways in plans {
@@ -106,17 +117,18 @@ fn against_baselines(
 
 /// A kernel that is refused or wrong does not keep the others from being timed.
 fn against_each_other(
-    device: &Device,
+    chart: &Chart,
     layers: &[Projection],
     rows: &[(Projection, Vec<MatmulKernel>)],
     options: &Options,
 ) -> anyhow::Result<()> {
+    let device = &chart.device;
     let plan_row = |(projection, kernels): &(Projection, Vec<MatmulKernel>)| -> Vec<_> {
         let plan = |&kernel| (kernel, Planned::fused(device, &variant(projection, projection.tokens, kernel)));
         kernels.par_iter().with_max_len(1).map(plan).collect()
     };
     let plans: Vec<_> = rows.par_iter().with_max_len(1).map(plan_row).collect();
-    let meter = options.json.then(|| Meter::new(device, true)).transpose()?;
+    let meter = options.json.then(|| Meter::new(chart, true)).transpose()?;
     let (mut plans, mut faults) = (plans.into_iter(), 0);
     for layer in layers {
         let mut workload = Workload::new(device, layer, &options.tokens.0)?;
@@ -130,7 +142,10 @@ fn against_each_other(
                     |planned: Planned| anyhow::Ok((workload.measure(&planned, Pace::QUICK)?, planned.work()));
                 match (planned.map_err(Into::into).and_then(measured), &meter) {
                     (Ok((seconds, work)), Some(meter)) => meter.report(&work, &kernel.to_string(), seconds, None)?,
-                    (Ok((seconds, _)), None) => timed.push((kernel, seconds)),
+                    (Ok((seconds, work)), None) => {
+                        chart.add(work.row(&kernel.to_string(), seconds));
+                        timed.push((kernel, seconds));
+                    }
                     (Err(error), _) => {
                         faults += 1;
                         eprintln!("{}, n={tokens}, {kernel}: {error:#}", label(layer));

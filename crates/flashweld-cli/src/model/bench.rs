@@ -9,7 +9,6 @@ use std::{
 
 use anstream::eprintln;
 use anyhow::{Result, ensure};
-use flashweld::Device;
 use flashweld_llm::{Config, MemoryUse, Options, SequenceId, Session};
 use serde_json::json;
 
@@ -17,7 +16,15 @@ use super::{
     sampling::SamplingArgs,
     source::{Caching, Chunking, Loading, Source, fixed_tokens},
 };
-use crate::progress::{Planning, progress_bar};
+use crate::{
+    bench::{
+        limits::Cost,
+        model_cost::ModelCost,
+        plot::{self, Chart, Figure, Row},
+    },
+    device,
+    progress::{Planning, progress_bar},
+};
 
 /// The prompt and generated tokens of llama-bench, and those with which batches are usually timed.
 const ALONE: [u32; 2] = [512, 128];
@@ -56,6 +63,8 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    plot: plot::Options,
+    #[command(flatten)]
     chunking: Chunking,
     #[command(flatten)]
     caching: Caching,
@@ -67,13 +76,21 @@ pub struct Args {
 
 struct Bench<'a> {
     args: &'a Args,
-    device: &'a Device,
+    chart: &'a Chart,
     config: &'a Config,
+    costs: ModelCost<'a>,
     session: Session<'a>,
     sequences: usize,
 }
 
-pub fn run(device: &Device, args: &Args) -> Result<()> {
+pub fn run(device: &device::Options, args: &Args) -> Result<()> {
+    let quantized = args.loading.quantize.map_or(String::new(), |mix| format!(" as {mix}"));
+    let title = format!("model {}{quantized}, {} cache", args.source, args.caching.format());
+    args.plot.run(device, &title, |chart| time_model(chart, args))
+}
+
+fn time_model(chart: &Chart, args: &Args) -> Result<()> {
+    let device = &chart.device;
     let (depth, sequences) = (args.depth as usize, args.sequences.unwrap_or(1));
     let defaults = if args.sequences.is_some() { BATCHED } else { ALONE };
     let prompt = args.prompt_tokens.unwrap_or(defaults[0]) as usize;
@@ -108,7 +125,8 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
         megabytes(model.step_bytes()),
     );
 
-    let mut bench = Bench { args, device, config, session, sequences };
+    let costs = ModelCost::new(&model, &checkpoint.projections(args.loading.quantize));
+    let mut bench = Bench { args, chart, config, costs, session, sequences };
     match args.requests {
         Some(requests) => bench.time_requests(requests.get().into(), prompt, steps)?,
         None => bench.time_in_step(prompt, steps, steps_from)?,
@@ -122,7 +140,7 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
 impl Bench<'_> {
     /// Times a prompt for each sequence, and then steps of all of them from a length of `steps_from`.
     fn time_in_step(&mut self, prompt: usize, steps: usize, steps_from: usize) -> Result<()> {
-        let (config, depth) = (self.config, self.args.depth as usize);
+        let (config, depth, kv) = (self.config, self.args.depth as usize, self.args.caching.format());
         let mut open = |index: usize| -> Result<_> {
             let sequence = self.session.open(index as u32)?;
             self.session.feed(sequence, &fixed_tokens(config, index, depth))?;
@@ -134,7 +152,8 @@ impl Bench<'_> {
         };
 
         if prompt > 0 {
-            self.measure(&format!("pp{prompt}"), depth, |session, _| {
+            let cost = self.costs.weights() + self.costs.prompt(kv, depth..depth + prompt).times(self.sequences);
+            self.measure(&format!("pp{prompt}"), depth, cost, |session, _| {
                 rewind(session, depth)?;
                 for (sequence, tokens) in &sequences {
                     session.prompt(*sequence, tokens)?;
@@ -144,7 +163,8 @@ impl Bench<'_> {
         }
         if steps > 0 {
             let mut draws = Vec::new();
-            self.measure(&format!("tg{steps}"), steps_from, |session, is_warm_up| {
+            let cost = self.costs.steps(kv, steps_from..steps_from + steps, self.sequences);
+            self.measure(&format!("tg{steps}"), steps_from, cost, |session, is_warm_up| {
                 rewind(session, steps_from)?;
                 sequences.iter().try_for_each(|(sequence, tokens)| session.resume(*sequence, tokens[0]))?;
                 let mut drawn = 0;
@@ -168,7 +188,14 @@ impl Bench<'_> {
         let tokens = |index| fixed_tokens(self.config, index, spread(prompt, index, 2f64.sqrt()));
         let prompts: Vec<_> = (0..requests).map(tokens).collect();
         let answers: Vec<_> = (0..requests).map(|index| spread(answer, index, 3f64.sqrt())).collect();
-        self.measure(&format!("rq{requests}"), 0, |session, _| {
+        // An answer's first token comes from its prompt, and at best every step is full.
+        let (costs, kv) = (&self.costs, self.args.caching.format());
+        let request = |(prompt, answer): (&Vec<u32>, &usize)| {
+            costs.prompt(kv, 0..prompt.len()) + costs.answer(kv, prompt.len()..prompt.len() + answer - 1)
+        };
+        let steps = (answers.iter().sum::<usize>() - requests).div_ceil(self.sequences);
+        let cost = costs.weights().times(steps.max(1)) + prompts.iter().zip(&answers).map(request).sum();
+        self.measure(&format!("rq{requests}"), 0, cost, |session, _| {
             let mut drawn = vec![0; requests];
             session.generate(&prompts, usize::MAX, |index, _| {
                 drawn[index] += 1;
@@ -183,24 +210,31 @@ impl Bench<'_> {
         &mut self,
         name: &str,
         depth: usize,
+        cost: Cost,
         mut test: impl FnMut(&mut Session<'_>, bool) -> Result<usize>,
     ) -> Result<()> {
-        let Self { args, device, session, sequences, .. } = self;
+        let Self { args, chart, costs, session, sequences, .. } = self;
         let bar = progress_bar("run {pos} of {len}").with_message(name.to_owned());
         bar.set_length(u64::from(args.repetitions.get()) + 1);
         bar.tick();
         test(session, true)?;
+        let mut tokens = 0.0;
         let mut rate = |_| {
             bar.inc(1);
             session.synchronize()?;
             let start = Instant::now();
-            Ok(test(session, false)? as f64 / start.elapsed().as_secs_f64())
+            tokens = test(session, false)? as f64;
+            Ok(tokens / start.elapsed().as_secs_f64())
         };
         let mut rates = (0..args.repetitions.get()).map(&mut rate).collect::<Result<Vec<_>>>()?;
         drop(bar);
 
         rates.sort_by(f64::total_cmp);
         let (slowest, median, fastest) = (rates[0], rates[(rates.len() - 1) / 2], rates[rates.len() - 1]);
+        let batch = if *sequences > 1 { format!(", {sequences} sequences") } else { String::new() };
+        let label = if depth > 0 { format!("{name} after {depth}{batch}") } else { format!("{name}{batch}") };
+        let figure = Figure::Rate(tokens, "tokens/s");
+        chart.add(Row { label, seconds: tokens / median, cost, factors: costs.factors, figure });
         if !args.json {
             return Ok(writeln!(stdout(), "{name:<8} {median:>10.1} tokens/s  ({slowest:.1} to {fastest:.1})")?);
         }
@@ -209,7 +243,7 @@ impl Bench<'_> {
             "test": name, "tokens_per_s": median, "samples": rates, "depth": depth, "sequences": sequences,
             "chunk_tokens": session.chunk_tokens(), "weight_bytes": weights, "cache_bytes": cache,
             "scratch_bytes": scratch, "kv": args.caching.format().to_string(), "model": args.source.to_string(),
-            "quantize": args.loading.quantize.map(|mix| mix.to_string()), "device": device.to_string(),
+            "quantize": args.loading.quantize.map(|mix| mix.to_string()), "device": chart.device.to_string(),
         });
         Ok(writeln!(stdout(), "{line}")?)
     }

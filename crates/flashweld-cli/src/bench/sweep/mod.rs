@@ -22,8 +22,10 @@ use serde_json::json;
 
 use self::series::Series;
 use super::{
+    limits::{MATRIX_RATE_HELP, MatrixRate},
     meter::{Pace, read_limit},
     planned::{Planned, file_bytes, variant},
+    plot::SvgFile,
     token_counts::TokenCounts,
     workload::Workload,
 };
@@ -32,9 +34,6 @@ use crate::device;
 const MODELS: [&str; 3] = ["llama-8b", "qwen-7b", "llama-1b"];
 /// In the order of [`flashweld_llm::Projections::layers`].
 const OPS: [&str; 4] = ["qkv", "output", "gate-up", "down"];
-/// What an H100 reaches in bf16, and what a Zen 5 core reaches in int8.
-const GPU_TFLOPS: f64 = 810.0;
-const CORE_TFLOPS: f64 = 1.15;
 /// The cores that do not compile, so that timing is not kept waiting.
 const SPARED_CORES: usize = 2;
 
@@ -52,9 +51,8 @@ pub struct Args {
     /// The token counts.
     #[arg(long, default_value = "1-64,100,500,2048", value_name = "N,…")]
     tokens: TokenCounts,
-    /// The device's matrix rate, for the limits [default: 810 on a GPU, as an H100; 1.15 a thread on the CPU, in int8]
-    #[arg(long, value_name = "TFLOP/S")]
-    matrix_rate: Option<f64>,
+    #[arg(long, value_name = "TFLOP/S", help = MATRIX_RATE_HELP)]
+    matrix_rate: Option<MatrixRate>,
     /// Add each finished series to this file of JSON lines, and do not time again what it holds.
     #[arg(long, value_name = "FILE")]
     results: Option<PathBuf>,
@@ -88,7 +86,7 @@ impl Job {
 }
 
 pub fn run(options: &device::Options, args: &Args) -> anyhow::Result<()> {
-    ensure!(args.matrix_rate.is_none_or(|rate| rate.is_normal() && rate > 0.0), "the matrix rate must be positive");
+    let plot = args.plot.as_deref().map(SvgFile::check).transpose()?;
     let (jobs, mut faults) = (jobs(args)?, 0);
     let mut all = args.results.as_deref().map(read_results).transpose()?.unwrap_or_default();
     if args.report_only {
@@ -102,10 +100,7 @@ pub fn run(options: &device::Options, args: &Args) -> anyhow::Result<()> {
         }
         all.retain(|series| series.us.iter().map(|cell| cell.0).eq(args.tokens.0.iter().copied()));
         let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
-        let rate = args.matrix_rate.unwrap_or(match device.info().kind {
-            DeviceKind::Cpu => CORE_TFLOPS * options.threads.map_or(cores, NonZeroUsize::get) as f64,
-            _ => GPU_TFLOPS,
-        });
+        let MatrixRate(rate) = args.matrix_rate.unwrap_or(MatrixRate::assumed(device.info().kind, options.threads));
         let compilers = cores.saturating_sub(SPARED_CORES).max(1);
         faults = time_missing(&device, args, &jobs, (rate, compilers), &mut all)?;
     }
@@ -116,11 +111,8 @@ pub fn run(options: &device::Options, args: &Args) -> anyhow::Result<()> {
     }
     eprintln!("{} of the {} selected series have results", selected.len(), jobs.len());
     report::conditions(&selected, args.json)?;
-    if let Some(path) = &args.plot {
-        fs::write(path, plot::svg(&selected)).with_context(|| format!("cannot write {}", path.display()))?;
-    }
     ensure!(faults == 0, "{faults} series failed");
-    Ok(())
+    plot.map_or(Ok(()), |file| file.write(&plot::svg(&selected)))
 }
 
 fn jobs(args: &Args) -> anyhow::Result<Vec<Job>> {

@@ -1,8 +1,7 @@
 //! A sweep as SVG: for each model, a row of panels with the times and a row with the shares of the limit.
 
-use std::ops::Range;
-
 use super::series::{BASELINE_TYPE, Series};
+use crate::bench::plot::svg::{Axis, COLOURS, GRID, distinct, document, polyline, text, text_width};
 
 /// A panel with its margins, the margins at its left and top, and the area inside them.
 const PANEL: [f64; 2] = [330.0, 240.0];
@@ -11,46 +10,16 @@ const AREA: [f64; 2] = [264.0, 178.0];
 const HEADER_HEIGHT: f64 = 76.0;
 const LEGEND_COLUMNS: usize = 8;
 const LEGEND_WIDTH: f64 = 78.0;
-/// Okabe and Ito's colours, which colour-blind readers can tell apart. Further types repeat them with dashes.
-const COLOURS: [&str; 6] = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9"];
+/// Types past the last colour repeat the colours with dashes.
 const DASHES: [&str; 3] = ["none", "5 2", "1.5 2"];
-const GRID: &str = r##"stroke="#ddd""##;
 
 type Line = Vec<(usize, f64)>;
 
-struct Axis {
-    /// In logarithms, if it is logarithmic.
-    range: Range<f64>,
-    logarithmic: bool,
-    ticks: Vec<f64>,
-}
-
-impl Axis {
-    /// An axis that covers the values, from and to a power of `base`.
-    fn logarithmic(values: impl Iterator<Item = f64> + Clone, base: f64) -> Self {
-        let (least, most) = (values.clone().fold(f64::MAX, f64::min), values.fold(f64::MIN_POSITIVE, f64::max));
-        let first = (least.log2() / base.log2()).floor() as i32;
-        let last = ((most.log2() / base.log2()).ceil() as i32).max(first + 1);
-        let ticks = (first..=last).map(|power| base.powi(power)).collect();
-        Self { range: base.powi(first).ln()..base.powi(last).ln(), logarithmic: true, ticks }
-    }
-
-    /// An axis from 0 to 100, or further if a limit was beaten.
-    fn percent(values: impl Iterator<Item = f64>) -> Self {
-        let step = 25.0 * (values.fold(100.0, f64::max) / 100.0).ceil();
-        Self { range: 0.0..4.0 * step, logarithmic: false, ticks: (0..=4).map(|tick| f64::from(tick) * step).collect() }
-    }
-
-    fn fraction(&self, value: f64) -> f64 {
-        let value = if self.logarithmic { value.ln() } else { value };
-        (value - self.range.start) / (self.range.end - self.range.start)
-    }
-}
-
 /// `all` is not empty, and is of one device.
 pub fn svg(all: &[Series]) -> String {
-    let (models, ops) = (distinct(all, |series| &series.model), distinct(all, |series| &series.op));
-    let types = distinct(all, |series| &series.weight_type);
+    let names = |name: fn(&Series) -> &str| distinct(all.iter().map(name));
+    let [models, ops, types] =
+        [names(|series| &series.model), names(|series| &series.op), names(|series| &series.weight_type)];
     let others: Vec<&str> = types.iter().copied().filter(|&name| name != BASELINE_TYPE).collect();
     let stroke = |name: &str| match others.iter().position(|&other| other == name) {
         None => r#"stroke="black" stroke-width="2""#.to_owned(),
@@ -61,7 +30,7 @@ pub fn svg(all: &[Series]) -> String {
     };
 
     let Series { device, limit_gb_per_s, limit_tflop_per_s, .. } = &all[0];
-    let title = format!("{device}; limits: {limit_gb_per_s:.0} GB/s, {limit_tflop_per_s} TFLOP/s");
+    let title = format!("{device}; limits: {limit_gb_per_s:.0} GB/s measured, {limit_tflop_per_s:.2} TFLOP/s assumed");
     let mut body = text([12.0, 22.0], r#"font-size="14""#, &title);
     for (index, name) in types.iter().enumerate() {
         let x = 12.0 + (index % LEGEND_COLUMNS) as f64 * LEGEND_WIDTH;
@@ -84,13 +53,9 @@ pub fn svg(all: &[Series]) -> String {
             body += &panel(corner(2 * row + 1), &title, &Axis::percent(values(&shares)), &shares);
         }
     }
-    let (width, height) = (ops.len().max(2) as f64 * PANEL[0], HEADER_HEIGHT + 2.0 * models.len() as f64 * PANEL[1]);
-    format!(
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="10">
-<rect width="{width}" height="{height}" fill="white"/>
-{body}</svg>
-"#
-    )
+    let width = (ops.len().max(2) as f64 * PANEL[0]).max(12.0 + text_width(&title, 14.0)).ceil();
+    let height = HEADER_HEIGHT + 2.0 * models.len() as f64 * PANEL[1];
+    document([width, height], 10.0, &body)
 }
 
 fn panel([left, top]: [f64; 2], title: &str, vertical: &Axis, lines: &[(Line, String)]) -> String {
@@ -118,29 +83,6 @@ fn panel([left, top]: [f64; 2], title: &str, vertical: &Axis, lines: &[(Line, St
 
 fn values(lines: &[(Line, String)]) -> impl Iterator<Item = f64> + Clone {
     lines.iter().flat_map(|line| &line.0).map(|point| point.1)
-}
-
-/// In the order of their first appearance.
-fn distinct(all: &[Series], name: fn(&Series) -> &String) -> Vec<&str> {
-    let mut names = Vec::new();
-    for name in all.iter().map(|series| name(series).as_str()) {
-        if !names.contains(&name) {
-            names.push(name);
-        }
-    }
-    names
-}
-
-fn polyline(points: impl IntoIterator<Item = [f64; 2]>, stroke: &str) -> String {
-    let points: Vec<String> = points.into_iter().map(|[x, y]| format!("{x:.1},{y:.1}")).collect();
-    format!("<polyline fill=\"none\" {stroke} points=\"{}\"/>\n", points.join(" "))
-}
-
-fn text([x, y]: [f64; 2], attributes: &str, content: &str) -> String {
-    // XML has no way to hold most control characters.
-    let content =
-        content.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace(char::is_control, " ");
-    format!("<text x=\"{x:.1}\" y=\"{y:.1}\" {attributes}>{content}</text>\n")
 }
 
 #[cfg(test)]

@@ -2,13 +2,13 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::bench::limits::{Cost, Factors};
+
 /// No token count should take more than this many times as long as a larger one.
 pub const MOST_SLOWDOWN: f64 = 1.1;
 /// No type should get less than this part of the baseline type's share of its limit.
 pub const LEAST_RELATIVE_SHARE: f64 = 0.75;
 pub const BASELINE_TYPE: &str = "Q4_0";
-/// The CPU multiplies float types in f32, of which a vector holds a quarter as many as of int8.
-const F32_SHARE_OF_RATE: f64 = 0.25;
 
 /// One layer in one type, at rising token counts.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -67,8 +67,10 @@ impl Series {
     /// The µs of reading the weights or of multiplying, whichever takes longer.
     pub fn limit_us(&self, tokens: usize) -> f64 {
         let operations = 2.0 * self.rows as f64 * self.columns as f64 * tokens as f64;
-        let tflop_per_s = self.limit_tflop_per_s * if self.in_f32 { F32_SHARE_OF_RATE } else { 1.0 };
-        f64::max(self.bytes as f64 / self.limit_gb_per_s / 1e3, operations / tflop_per_s / 1e6)
+        let tflop_per_s = self.limit_tflop_per_s * if self.in_f32 { Factors::F32.share_of_rate() } else { 1.0 };
+        let cost = Cost { bytes: self.bytes as f64, operations };
+        let [reading, multiplying] = cost.least_us(self.limit_gb_per_s, tflop_per_s);
+        reading.max(multiplying)
     }
 
     /// Each token count, with the share of the limit that it reaches.

@@ -10,8 +10,14 @@ use flashweld::{Device, KvFormat, PAGE_TOKENS};
 use flashweld_llm::{Config, Model, Options, SequenceId, Session};
 use serde_json::json;
 
-use super::decode::Args;
-use crate::model::source::{Source, fixed_tokens};
+use super::Args;
+use crate::{
+    bench::{
+        model_cost::ModelCost,
+        plot::{Chart, Figure, Row},
+    },
+    model::source::{Source, fixed_tokens},
+};
 
 /// The steps of a sample, which close one page.
 const STEPS: usize = PAGE_TOKENS;
@@ -25,8 +31,8 @@ struct Stepper<'a> {
     length: usize,
 }
 
-pub fn run(device: &Device, source: &Source, args: &Args) -> Result<()> {
-    let checkpoint = source.open()?;
+pub fn run(chart: &Chart, source: &Source, args: &Args) -> Result<()> {
+    let (device, checkpoint) = (&chart.device, source.open()?);
     let config = checkpoint.config();
     let mut cells = Vec::new();
     for &sequences in &args.sequences {
@@ -37,6 +43,7 @@ pub fn run(device: &Device, source: &Source, args: &Args) -> Result<()> {
     }
     cells.iter().try_for_each(|(options, _)| options.validate(config).map(drop))?;
     let model = args.loading.load(device, &checkpoint)?;
+    let costs = ModelCost::new(&model, &checkpoint.projections(args.loading.quantize));
 
     for (options, length) in cells {
         let ways = [false, true].into_iter().take(if args.no_baselines { 1 } else { 2 });
@@ -52,6 +59,12 @@ pub fn run(device: &Device, source: &Source, args: &Args) -> Result<()> {
             Ok((samples[ROUNDS / 2] * 1e6, stepper.session.launches_per_step()?))
         };
         let results = steppers.iter_mut().enumerate().map(result).collect::<Result<Vec<_>>>()?;
+        let middle = length + STEPS / 2;
+        let cost = costs.steps(options.kv, middle..middle + 1, options.sequences);
+        for (way, &(us, _)) in ["fused", "unfused"].into_iter().zip(&results) {
+            let label = format!("step {}, {length} keys, n={}, {way}", options.kv, options.sequences);
+            chart.add(Row { label, seconds: us / 1e6, cost, factors: costs.factors, figure: Figure::Microseconds });
+        }
         report(
             (device, source, args.json),
             (options.kv, length, options.sequences),

@@ -5,7 +5,7 @@ use std::num::ParseIntError;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use flashweld::{Algorithm, Attention, DeviceKind, Dtype, Mask, MaskKind, Switch, Window};
 
-use super::attention_modes::{Mode, STRATEGIES};
+use super::modes::{Mode, STRATEGIES};
 
 const DTYPES: &[(&str, Dtype)] = &[("f32", Dtype::F32), ("f16", Dtype::F16), ("bf16", Dtype::BF16)];
 const ALGORITHMS: &[(&str, Algorithm)] =

@@ -1,5 +1,9 @@
 //! `flashweld bench attention`.
 
+mod cells;
+mod modes;
+mod runs;
+
 use std::{
     fmt::Debug,
     io::{self, Write},
@@ -7,16 +11,21 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
-use flashweld::{Algorithm, Attention, Device, Error};
+use flashweld::{Algorithm, Attention, Device, Dtype, Error};
 use flashweld_check::{Float, with_dtype};
 use serde_json::json;
 
-use super::{
-    attention_cells::{BASELINE, Cells, Shape, Way},
-    attention_modes::Mode,
-    attention_runs::{Bench, Lens, Measured, Planned, Refusable, generate},
-    meter::{plan_all, require_size},
+use self::{
+    cells::{BASELINE, Cells, Shape, Way},
+    modes::Mode,
+    runs::{Bench, Lens, Measured, Planned, Refusable, generate},
 };
+use super::{
+    limits::{Cost, Factors},
+    meter::{plan_all, require_size},
+    plot::{self, Chart, Figure, Row},
+};
+use crate::device;
 
 #[derive(clap::Args)]
 #[command(after_help = "With no lists, it times four presets with each algorithm and each setting of the switches.")]
@@ -32,16 +41,20 @@ pub struct Args {
     /// Print a line of JSON for each result.
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    plot: plot::Options,
 }
 
 /// One line of the table, for any shape.
 type Run<'a> = (&'a Mode, Way);
 
-pub fn run(device: &Device, args: &Args) -> anyhow::Result<()> {
-    with_dtype!(args.cells.dtype, run_as(device, args))
+pub fn run(device: &device::Options, args: &Args) -> anyhow::Result<()> {
+    let title = format!("attention, {}", lowercase(args.cells.dtype));
+    args.plot.run(device, &title, |chart| with_dtype!(args.cells.dtype, run_as(chart, args)))
 }
 
-fn run_as<T: Float>(device: &Device, args: &Args) -> anyhow::Result<()> {
+fn run_as<T: Float>(chart: &Chart, args: &Args) -> anyhow::Result<()> {
+    let device = &chart.device;
     let (shapes, modes, ways) = (args.cells.shapes(device.info().kind), args.cells.modes(), args.cells.ways());
     shapes.iter().try_for_each(|shape| shape.descriptor.validate())?;
     let lens = largest_operands(&shapes);
@@ -77,6 +90,9 @@ fn run_as<T: Float>(device: &Device, args: &Args) -> anyhow::Result<()> {
             report(device, args, shape, run, &outcome, baseline.map(|(_, &seconds)| seconds))?;
             let seconds = outcome.as_ref().map_or(f64::NAN, |measured| measured.seconds);
             times.push(seconds);
+            if outcome.is_ok() {
+                chart.add(row(shape, run, seconds));
+            }
             *logarithm += (mode.work() * shape.operations() / seconds / 1e12).ln();
             faults += usize::from(outcome.is_ok_and(|measured| measured.fault.is_some()));
         }
@@ -121,6 +137,18 @@ fn run_label((mode, (algorithm, subtiling, pipelining)): Run) -> String {
         Mode::Quantized(strategy, _) => strategy,
     };
     format!("{name}, {}, {}", lowercase(subtiling), lowercase(pipelining))
+}
+
+/// The operands stay in cache if they fit, so only arithmetic limits a call. Integers are held to the floats' limit.
+fn row(shape: &Shape, run: Run, seconds: f64) -> Row {
+    let operations = run.0.work() * shape.operations();
+    Row {
+        label: format!("{}, {}", shape.label(), run_label(run)),
+        seconds,
+        cost: Cost { bytes: 0.0, operations },
+        factors: if shape.descriptor.dtype == Dtype::BF16 { Factors::Bf16 } else { Factors::F32 },
+        figure: Figure::Rate(operations / 1e12, "TFLOP/s"),
+    }
 }
 
 /// Prints one result. `baseline` is the time of the same shape with both switches off, or of floats beside integers.

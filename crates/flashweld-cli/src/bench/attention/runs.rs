@@ -13,7 +13,8 @@ use flashweld_check::{
 };
 use rayon::prelude::*;
 
-use super::{attention_modes::Mode, meter::time_briefly};
+use super::modes::Mode;
+use crate::bench::meter::time_briefly;
 
 /// The rows that are compared with the reference come from this many heads.
 const CHECKED_HEADS: usize = 4;

@@ -10,8 +10,8 @@ use flashweld_check::{
 };
 use serde_json::json;
 
-use super::{
-    decode::page_bytes,
+use crate::bench::{
+    limits::Factors,
     meter::{Meter, Pace, Work, rotated, time},
 };
 
@@ -29,7 +29,7 @@ pub fn measure(
     let pages = length / PAGE_TOKENS;
     let source = cache.pools.select(&cache.table[0][..pages]);
     let jobs: Vec<Job> = (0..pages as u32).map(|page| [page, page, NO_PAGE]).collect();
-    let bytes = pages * (page_bytes(heads, format) + page_bytes(heads, format.exact()));
+    let bytes = pages * (format.page_pair_bytes(heads) + format.exact().page_pair_bytes(heads));
     let (exact, coded) = (source.upload(rig, 0)?, DevicePools::unused(rig, (heads, format), pages, 0)?);
     let copies = rotated(bytes, |_| -> Result<_> { Ok(RefCell::new([exact.duplicate(rig)?, coded.duplicate(rig)?])) })?;
 
@@ -66,6 +66,7 @@ pub fn measure(
             }),
             bytes,
             operations: 0,
+            factors: Factors::F32,
         };
         meter.report(&work, "fused", seconds, None)?;
     }

@@ -1,7 +1,10 @@
 //! `flashweld bench decode`.
 
+mod recode;
+mod step;
+
 use anyhow::{Context, Result};
-use flashweld::{DecodeAttention, DecodeOptions, Device, FIRST_TOKENS, Heads, KvFormat, PAGE_TOKENS, Side};
+use flashweld::{DecodeAttention, DecodeOptions, Heads, KvFormat, PAGE_TOKENS};
 use flashweld_check::{
     Rig,
     data::{Decoder, HostCache, plain_rows},
@@ -9,10 +12,14 @@ use flashweld_check::{
 use serde_json::json;
 
 use super::{
+    limits::{Factors, sequence_bytes},
     meter::{Meter, Pace, Work, plan_all, require_size, rotated, time},
-    recode, step,
+    plot::{self, Chart},
 };
-use crate::model::source::{Loading, Source};
+use crate::{
+    device,
+    model::source::{Loading, Source},
+};
 
 /// About this many heads of a result are compared with the reference, and at least one of each sequence.
 const CHECKED_HEADS: usize = 4;
@@ -27,10 +34,10 @@ pub struct Args {
     #[command(flatten)]
     source: Option<Source>,
     #[command(flatten)]
-    pub(super) loading: Loading,
+    loading: Loading,
     /// The cache's format, such as f16, tq4 or tq8,tq4 (keys, values). Repeat it, or put `/` between several.
     #[arg(long, value_delimiter = '/', default_value = "f16", value_name = "FORMAT/…")]
-    pub(super) kv: Vec<KvFormat>,
+    kv: Vec<KvFormat>,
     /// The query heads.
     #[arg(long, default_value_t = 32, value_name = "N")]
     heads: usize,
@@ -43,22 +50,24 @@ pub struct Args {
     /// The cached tokens of each sequence.
     #[arg(long, value_delimiter = ',', default_value = "128,4096,32768", value_name = "N,…")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
-    pub(super) length: Vec<u32>,
+    length: Vec<u32>,
     /// The sequences.
     #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
-    pub(super) sequences: Vec<usize>,
+    sequences: Vec<usize>,
     /// The queries of each sequence: 1 to 16.
     #[arg(long, value_delimiter = ',', default_value = "1", value_name = "N,…")]
     queries: Vec<usize>,
     /// Skip the unfused chain.
     #[arg(long)]
-    pub(super) no_baselines: bool,
+    no_baselines: bool,
     /// Also time the encoding and decoding of one sequence's pages.
     #[arg(long)]
     recode: bool,
     /// Print a line of JSON for each result.
     #[arg(long)]
-    pub(super) json: bool,
+    json: bool,
+    #[command(flatten)]
+    plot: plot::Options,
 }
 
 /// The fused op, and the chain that it is compared with.
@@ -67,10 +76,15 @@ struct Ways {
     unfused: Option<Decoder>,
 }
 
-pub fn run(device: &Device, args: &Args) -> Result<()> {
-    if let Some(source) = &args.source {
-        return step::run(device, source, args);
+pub fn run(device: &device::Options, args: &Args) -> Result<()> {
+    match &args.source {
+        Some(source) => args.plot.run(device, &format!("decode {source}"), |chart| step::run(chart, source, args)),
+        None => args.plot.run(device, "decode", |chart| time_op(chart, args)),
     }
+}
+
+fn time_op(chart: &Chart, args: &Args) -> Result<()> {
+    let device = &chart.device;
     let heads = Heads { query: args.heads, kv: args.kv_heads, dim: args.head_dim };
     // f16 comes first, for the others to be compared with, and formats that have the same exact rows stay together.
     let mut formats = args.kv.clone();
@@ -97,7 +111,7 @@ pub fn run(device: &Device, args: &Args) -> Result<()> {
         require_size(sequence_bytes(heads, KvFormat::F16, longest).saturating_mul(sequences(descriptor)))?;
     }
 
-    let (meter, mut rig) = (Meter::new(device, args.json)?, Rig::aligned(device, 0)?);
+    let (meter, mut rig) = (Meter::new(chart, args.json)?, Rig::aligned(device, 0)?);
     for (index, batch) in plans.chunks(formats.len()).enumerate() {
         for length in args.length.iter().map(|&length| length as usize) {
             let mut f16_seconds = None;
@@ -124,19 +138,6 @@ fn format(ways: &Ways) -> KvFormat {
 
 fn sequences(descriptor: &DecodeAttention) -> usize {
     descriptor.tokens / descriptor.options.sequence_tokens
-}
-
-pub(super) fn page_bytes(heads: Heads, format: KvFormat) -> usize {
-    Side::BOTH.map(|side| format.page_bytes(side, heads)).iter().sum()
-}
-
-/// The bytes that the last token of a sequence reads: the exact rows of its own page and of the first tokens, and the
-/// pages before its own.
-fn sequence_bytes(heads: Heads, format: KvFormat, length: usize) -> usize {
-    let closed = (length - 1) / PAGE_TOKENS;
-    let first = if format.is_coded() && closed > 0 { FIRST_TOKENS } else { 0 };
-    let exact = (length - closed * PAGE_TOKENS + first) * page_bytes(heads, format.exact()) / PAGE_TOKENS;
-    exact + closed * page_bytes(heads, format)
 }
 
 fn measure(
@@ -172,6 +173,7 @@ fn measure(
         }),
         bytes,
         operations: (4 * queries.len()).saturating_mul(length),
+        factors: Factors::F32,
     };
     let fused = time_and_check(&ways.fused)?;
     if format == KvFormat::F16 {
