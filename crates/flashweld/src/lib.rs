@@ -1,4 +1,4 @@
-//! Fused, quantized transformer kernels for NVIDIA GPUs, Vulkan and CPU SIMD.
+//! Fused, quantized transformer kernels for NVIDIA GPUs, Vulkan, Metal and CPU SIMD.
 //!
 //! Every op goes **descriptor → plan → run**. A descriptor such as [`Matmul`] says what to compute. Planning
 //! validates it, then picks and compiles a kernel. Running takes borrowed views, allocates nothing, and can be
@@ -27,7 +27,8 @@
 //!
 //! A [`KvCache`] keeps the keys and values of many sequences in pages, 16-bit or TurboQuant, and attends over them.
 //!
-//! Except in [`Attention`], activations are f32, one token after another.
+//! Except in [`Attention`], activations are f32, one token after another. Each op has an example, which may leave out
+//! the imports and the `device` and `stream` above.
 //!
 //! | op | computes |
 //! |---|---|
@@ -85,3 +86,7 @@ pub use quantized::*;
 pub use stream::{Graph, Readback, Stream};
 pub use tuning::TuningStore;
 pub use weights::{QkvWeights, RopeFrequencies, Weights};
+
+#[cfg(doctest)]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct ReadmeExamples;

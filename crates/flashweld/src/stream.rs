@@ -88,6 +88,20 @@ impl Stream {
     }
 
     /// Records the plans that `body` runs on this stream, without running them. Copies cannot be captured.
+    ///
+    /// ```
+    /// # use flashweld::*;
+    /// # let device = Device::cpu(None)?;
+    /// # let stream = device.stream()?;
+    /// let plan = Cast { elements: 1, from: Dtype::F32, to: Dtype::F16 }.plan(&device)?;
+    /// let (mut input, mut output) = (Buffer::<f32>::zeros(&device, 1)?, Buffer::<f16>::zeros(&device, 1)?);
+    /// let graph = stream.capture(|| plan.run(&stream, input.view(), output.view_mut()))?;
+    ///
+    /// stream.write(input.view_mut(), &[1.0])?;
+    /// stream.replay(&graph)?;
+    /// assert_eq!(stream.to_vec(output.view())?, [f16::ONE]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn capture<E: From<Error>>(&self, body: impl FnOnce() -> Result<(), E>) -> Result<Graph, E> {
         self.require_not_capturing("capture")?;
         self.captured.replace(Some(Vec::new()));

@@ -44,6 +44,20 @@ impl Input<'_> {
 ///
 /// Each block of 32 gets `scale = max|x| / 127`, codes `round(x / scale)` and `sum = scale * Σ code`. The scale and
 /// the sum are f32, so they do not overflow.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let input = Buffer::from_slice(&device, [[254.0f32, -10.0]; 16].as_flattened())?;
+/// let quantize = Quantize { tokens: 1, width: 32 };
+/// let (mut codes, mut scales) = (Buffer::zeros(&device, 32)?, Buffer::zeros(&device, quantize.scales_len())?);
+///
+/// quantize.plan(&device)?.run(&stream, input.view(), codes.view_mut(), scales.view_mut())?;
+/// assert_eq!(stream.to_vec(codes.view())?[..2], [127, -5]);
+/// assert_eq!(stream.to_vec(scales.view())?, [2.0, 16.0 * 244.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Quantize {
     /// The rows.
@@ -82,6 +96,18 @@ impl Plan<Quantize> {
 }
 
 /// RMSNorm on its own: `x * weight / sqrt(mean(x²) + epsilon)` for each token.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let (input, norm) = (Buffer::from_slice(&device, &[4.0f32, -4.0])?, Buffer::from_slice(&device, &[1.0f32, 3.0])?);
+/// let mut output = Buffer::zeros(&device, 2)?;
+///
+/// RmsNorm::new(1, 2, 1e-9).plan(&device)?.run(&stream, input.view(), norm.view(), output.view_mut())?;
+/// assert_eq!(stream.to_vec(output.view())?, [1.0, -3.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct RmsNorm {
     /// The rows.
@@ -121,6 +147,18 @@ impl Plan<RmsNorm> {
 }
 
 /// Converts between f32 and a 16-bit type, rounding to nearest.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let (input, mut output) = (Buffer::from_slice(&device, &[1.001f32])?, Buffer::<bf16>::zeros(&device, 1)?);
+///
+/// let plan = Cast { elements: 1, from: Dtype::F32, to: Dtype::BF16 }.plan(&device)?;
+/// plan.run(&stream, input.view(), output.view_mut())?;
+/// assert_eq!(stream.to_vec(output.view())?, [bf16::ONE]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Cast {
     /// The length of the input, and of the output.

@@ -85,6 +85,25 @@ impl Plan<Attention> {
     /// Validates the descriptor and compiles its kernels: all that any lengths could need, so that planning it again
     /// with other lengths compiles nothing, and takes microseconds. The type, the head dimensions, the
     /// options, the page size, the sign of the scale and whether strides are multiples of 8 each select a kernel.
+    ///
+    /// ```
+    /// # use flashweld::*;
+    /// # let device = Device::cpu(None)?;
+    /// # let stream = device.stream()?;
+    /// // Two sequences of two keys and of one, end to end, with one query each and one head of one dimension.
+    /// let packed = Attention { keys: Keys::Packed(3), ..Attention::new(Dtype::F32, 2, [1, 1], 1, 1) };
+    /// let offsets = Buffer::from_slice(&device, &[0u32, 2, 3])?;
+    /// let (queries, keys) = (Buffer::zeros(&device, 2)?, Buffer::zeros(&device, 3)?);
+    /// let (values, mut output) = (Buffer::from_slice(&device, &[2.0f32, 4.0, 7.0])?, Buffer::zeros(&device, 2)?);
+    ///
+    /// let plan = Plan::attention(&device, packed)?;
+    /// let mut workspace = Workspace::new(&device, plan.workspace_bytes())?;
+    /// let mut views = AttentionViews::new([queries.view(), keys.view(), values.view()], output.view_mut());
+    /// views.extras.key_offsets = Some(offsets.view());
+    /// plan.run(&stream, views, &mut workspace)?;
+    /// assert_eq!(stream.to_vec(output.view())?, [3.0, 7.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn attention(device: &Device, descriptor: Attention) -> Result<Self> {
         Plan::new(device, descriptor, &Op::Attention(descriptor))
     }
@@ -145,6 +164,22 @@ pub(crate) fn require_dtype<T: Element>(binder: &Binder<'_>, dtype: Dtype) -> Re
 
 /// Joins the attention of the same queries over two sets of keys into their attention over both, by the log-sum-exps.
 /// A part whose log-sum-exp is -∞ adds nothing, whatever its output holds.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// // One part gave 2 with a denominator of 1, and the other 6 with a denominator of 3.
+/// let one = |value: f32| Buffer::from_slice(&device, &[value]);
+/// let parts = [(one(2.0)?, one(f32::ln(1.0))?), (one(6.0)?, one(f32::ln(3.0))?)];
+/// let (mut output, mut log_sum_exp) = (one(0.0)?, one(0.0)?);
+///
+/// let plan = MergeAttention { dtype: Dtype::F32, rows: 1, dim: 1 }.plan(&device)?;
+/// let parts = parts.each_ref().map(|(output, log_sum_exp)| (output.view(), log_sum_exp.view()));
+/// plan.run(&stream, parts, output.view_mut(), log_sum_exp.view_mut())?;
+/// assert!((stream.to_vec(output.view())?[0] - 5.0).abs() < 1e-5);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct MergeAttention {
     /// The type of the outputs.

@@ -8,6 +8,30 @@ use crate::{DecodeOptions, Device, Heads, Plan, Result, Stream, View, ViewMut, W
 /// plan, and one captured graph, serves every length. A token at [`crate::NO_POSITION`] gets zeros. If a position is
 /// past its row of a table, or a page that it needs is not in its pool, the sequence's tokens may all get NaN, and that
 /// one does.
+///
+/// A [`crate::KvCache`] keeps the pools and the tables, and calls this.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// // One page, whose keys are all zeros and whose value at position `p` is all `p`.
+/// let heads = Heads { query: 1, kv: 1, dim: 8 };
+/// let values: Vec<f16> = (0..heads.page_elements()).map(|index| f16::from_f32((index / 8) as f32)).collect();
+/// let (keys, values) = (Buffer::<f16>::zeros(&device, values.len())?, Buffer::from_slice(&device, &values)?);
+/// let (positions, table) = (Buffer::from_slice(&device, &[3u32])?, Buffer::from_slice(&device, &[0u32])?);
+/// let (query, mut output) = (Buffer::zeros(&device, 8)?, Buffer::zeros(&device, 8)?);
+///
+/// let plan = DecodeAttention::new(heads, 1).plan(&device)?;
+/// let mut workspace = Workspace::new(&device, plan.workspace_bytes())?;
+/// let exact = Pools { keys: keys.view().cast(), values: values.view().cast(), page_table: table.view() };
+/// let cache = PagedKv { exact, coded: None, positions: positions.view(), sinks: None };
+/// plan.run(&stream, query.view(), cache, output.view_mut(), &mut workspace)?;
+///
+/// // The mean of positions 0 to 3.
+/// assert_eq!(stream.to_vec(output.view())?, [1.5; 8]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct DecodeAttention {
     /// The queries of all the sequences.

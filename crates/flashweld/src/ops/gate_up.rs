@@ -9,6 +9,23 @@ use crate::{
 };
 
 /// The first half of a gated feed-forward layer in one launch: `activation(gate × input) * (up × input)`.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let shape = MatrixShape::new(WeightType::F32, 1, 2);
+/// let row = |weights: [f32; 2]| Weights::new(&device, Matrix::new(shape, bytemuck::cast_slice(&weights))?);
+/// let (gate, up) = (row([1.0, 0.0])?, row([0.0, 1.0])?);
+/// let (input, mut output) = (Buffer::from_slice(&device, &[1.0f32, 3.0])?, Buffer::zeros(&device, 1)?);
+///
+/// let plan = GateUp::new([shape; 2], 1).plan(&device)?;
+/// let mut workspace = Workspace::new(&device, plan.workspace_bytes())?;
+/// plan.run(&stream, [&gate, &up], input.view().into(), output.view_mut(), &mut workspace)?;
+/// let silu_of_one = 1.0 / (1.0 + f32::exp(-1.0));
+/// assert!((stream.to_vec(output.view())?[0] - silu_of_one * 3.0).abs() < 1e-5);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct GateUp {
     /// The gate and up matrices. They have one size, and each its own type.
@@ -60,6 +77,19 @@ impl Plan<GateUp> {
 }
 
 /// The last step of [`GateUp`] on its own: `activation(gate) * up`.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let (gate, up) = (Buffer::from_slice(&device, &[0.0f32, 20.0])?, Buffer::from_slice(&device, &[3.0f32; 2])?);
+/// let mut output = Buffer::zeros(&device, 2)?;
+///
+/// let plan = Gate { tokens: 1, width: 2, activation: Activation::Gelu }.plan(&device)?;
+/// plan.run(&stream, [gate.view(), up.view()], output.view_mut())?;
+/// assert_eq!(stream.to_vec(output.view())?, [0.0, 60.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Gate {
     /// The rows.

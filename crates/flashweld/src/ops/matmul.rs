@@ -11,6 +11,24 @@ use crate::{
 /// Weights times activations: `output[token][row] = Σ weights[row][column] * input[token][column]`.
 ///
 /// [`Plan::rounding`] says what the kernel rounds. Sums are f32, and a call gives the same bits every time.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// // One Q8_0 block: a scale of 0.5, and 32 codes of 2.
+/// let block = [&f16::from_f32(0.5).to_le_bytes()[..], &[2; 32]].concat();
+/// let shape = MatrixShape::new(WeightType::Q8_0, 1, 32);
+/// let weights = Weights::new(&device, Matrix::new(shape, &block)?)?;
+/// let input = Buffer::from_slice(&device, &[127.0f32; 32])?;
+/// let mut output = Buffer::from_slice(&device, &[1.0f32])?;
+///
+/// let plan = Matmul { residual: true, ..Matmul::new(shape, 1) }.plan(&device)?;
+/// let mut workspace = Workspace::new(&device, plan.workspace_bytes())?;
+/// plan.run(&stream, &weights, input.view().into(), output.view_mut(), &mut workspace)?;
+/// assert_eq!(stream.to_vec(output.view())?, [1.0 + 32.0 * 127.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Matmul {
     /// The matrix.
@@ -62,6 +80,19 @@ impl Plan<Matmul> {
 }
 
 /// Plans and runs a [`Matmul`] of as many tokens as `input` holds, into a new buffer.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let shape = MatrixShape::new(WeightType::F32, 1, 2);
+/// let weights = Weights::new(&device, Matrix::new(shape, bytemuck::cast_slice(&[10.0f32, 1.0]))?)?;
+/// let two_tokens = Buffer::from_slice(&device, &[1.0f32, 2.0, 3.0, 4.0])?;
+///
+/// let output = matmul(&stream, &weights, two_tokens.view())?;
+/// assert_eq!(stream.to_vec(output.view())?, [12.0, 34.0]);
+/// # Ok::<(), Error>(())
+/// ```
 pub fn matmul(stream: &Stream, weights: &Weights, input: View<'_, f32>) -> Result<Buffer<f32>> {
     let (device, shape) = (stream.device(), weights.shape());
     let tokens = input.len().div_ceil(shape.columns);

@@ -10,6 +10,38 @@ use crate::{
 
 /// Everything before attention in one launch: RMSNorm, the Q, K and V projections, bias, RoPE and the cache write.
 /// Each step but the projections is optional.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// // One head of two elements, whose Q, K and V are all the identity.
+/// let (heads, rope) = (Heads { query: 1, kv: 1, dim: 2 }, Rope { pairing: RopePairing::Adjacent, rotary_dim: 2 });
+/// let epilogue = QkvEpilogue { heads, bias: false, rope: Some(rope), cache: None, sequence_tokens: 1 };
+/// let shape = MatrixShape::new(WeightType::F32, 2, 2);
+/// let identity = Matrix::new(shape, bytemuck::cast_slice(&[1.0f32, 0.0, 0.0, 1.0]))?;
+/// let weights = QkvWeights::new(&device, [identity; 3], &epilogue)?;
+/// let frequencies = RopeFrequencies::new(&device, &rope.frequencies(10_000.0))?;
+/// let (input, positions) = (Buffer::from_slice(&device, &[1.0f32, 0.0])?, Buffer::from_slice(&device, &[3u32])?);
+/// let zeros = || Buffer::zeros(&device, 2);
+/// let (mut queries, mut keys, mut values) = (zeros()?, zeros()?, zeros()?);
+///
+/// let plan = Qkv::new([shape; 3], 1, epilogue).plan(&device)?;
+/// let mut workspace = Workspace::new(&device, plan.workspace_bytes())?;
+/// let views = QkvViews {
+///     bias: None,
+///     frequencies: Some(&frequencies),
+///     positions: Some(positions.view()),
+///     queries: queries.view_mut(),
+///     kv: KvOutput::Floats { keys: keys.view_mut(), values: values.view_mut() },
+/// };
+/// plan.run(&stream, &weights, input.view().into(), views, &mut workspace)?;
+///
+/// // At position 3, Q and K have turned by three radians, and V has not.
+/// assert!((stream.to_vec(keys.view())?[1] - f32::sin(3.0)).abs() < 1e-5);
+/// assert_eq!(stream.to_vec(values.view())?, [1.0, 0.0]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Qkv {
     /// The Q, K and V matrices. They are equally wide, and each has its own type.
@@ -121,6 +153,28 @@ impl Plan<Qkv> {
 
 /// The last step of [`Qkv`] on its own: bias, RoPE and the cache write, on Q, K and V that are already in memory.
 /// In the place of the bias it can normalize each head of Q and K, as Qwen3 and Gemma 3 do.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let heads = Heads { query: 1, kv: 1, dim: 8 };
+/// let epilogue = QkvEpilogue { heads, bias: false, rope: None, cache: Some(KvFormat::F16), sequence_tokens: 1 };
+/// let (product, mut queries) = (Buffer::from_slice(&device, &[0.5f32; 8])?, Buffer::zeros(&device, 8)?);
+/// let (positions, table) = (Buffer::from_slice(&device, &[2u32])?, Buffer::from_slice(&device, &[0u32])?);
+/// let pool = || Buffer::<f16>::zeros(&device, heads.page_elements());
+/// let (mut keys, mut values) = (pool()?, pool()?);
+///
+/// let page_table = table.view();
+/// let kv = KvOutput::Cache { keys: keys.view_mut().cast(), values: values.view_mut().cast(), page_table };
+/// let positions = Some(positions.view());
+/// let views = QkvViews { bias: None, frequencies: None, positions, queries: queries.view_mut(), kv };
+/// RopeCache::new(1, epilogue).plan(&device)?.run(&stream, [product.view(); 3], None, views)?;
+///
+/// // Position 2 is the third row of the sequence's first page.
+/// assert_eq!(stream.to_vec(keys.slice(16..24)?)?, [f16::from_f32(0.5); 8]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct RopeCache {
     /// The tokens.

@@ -6,6 +6,19 @@ use flashweld_core::{
 use crate::{Device, Plan, Result, Stream, View, ViewMut};
 
 /// Reads memory as fast as the device can. Its rate is the limit that the benchmarks compare with.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let input = Buffer::from_slice(&device, &Vec::from_iter(1..=2 * Scan::OUTPUTS as u32))?;
+/// let mut output = Buffer::zeros(&device, Scan::OUTPUTS)?;
+///
+/// Scan { words: input.len() }.plan(&device)?.run(&stream, input.view(), output.view_mut())?;
+/// let xor = |words: Vec<u32>| words.into_iter().fold(0, |so_far, word| so_far ^ word);
+/// assert_eq!(xor(stream.to_vec(output.view())?), xor(stream.to_vec(input.view())?));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Scan {
     /// The length of the input, a multiple of [`Scan::OUTPUTS`].

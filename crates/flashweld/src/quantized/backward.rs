@@ -13,6 +13,26 @@ use crate::{
 /// The operands are dequantized to the call's type for the float backward pass. That rounds them, so the log-sum-exp of
 /// an integer forward pass would not normalize their scores. If the queries and the keys are both quantized, the output
 /// and the log-sum-exp are therefore computed again, and those in the views are not read.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// let attention = Attention { log_sum_exp: true, ..Attention::new(Dtype::F32, 1, [4, 4], 1, 16) };
+/// let (ones, zeros) = (Buffer::from_slice(&device, &[1.0f32; 4 * 16])?, || Buffer::zeros(&device, 4 * 16));
+/// let (output, log_sum_exp) = (zeros()?, Buffer::zeros(&device, 4)?);
+/// let mut gradients = [zeros()?, zeros()?, zeros()?];
+///
+/// let plan = QuantizedBackward::new(QuantizedAttention::int8(attention)).plan(&device)?;
+/// let mut workspace = Workspace::new(&device, plan.workspace_bytes())?;
+/// let (inputs, results) = ([ones.view().into(); 3], (output.view(), log_sum_exp.view()));
+/// let views = BackwardViews::new(inputs, results, ones.view(), gradients.each_mut().map(Buffer::view_mut));
+/// plan.run(&stream, views, &mut workspace)?;
+///
+/// // Each value is a quarter of each of four outputs.
+/// assert!(stream.to_vec(gradients[2].view())?.iter().all(|gradient| (gradient - 1.0).abs() < 1e-5));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct QuantizedBackward {
     /// The float call. The strides of its forward call apply to the operands that are given as floats.

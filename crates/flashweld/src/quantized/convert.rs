@@ -39,6 +39,23 @@ pub struct QuantizeTensor {
 }
 
 /// Writes the floats that a [`QuantizedTensor`] stands for, with any rotation undone.
+///
+/// ```
+/// # use flashweld::*;
+/// # let device = Device::cpu(None)?;
+/// # let stream = device.stream()?;
+/// // One row of codes that were made elsewhere, with its scale.
+/// let extent = Extent { batch: 1, tokens: 1, heads: 1, dim: 16 };
+/// let shape = QuantizedShape { extent, strategy: Strategy { centring: None, ..Strategy::INT8 } };
+/// let (codes, scales) = (Buffer::from_slice(&device, &[6; 16])?, Buffer::from_slice(&device, &[0.5])?);
+/// let tensor = QuantizedTensor::from_parts(shape, QuantizedParts { codes, scales, zero_points: None, means: None })?;
+/// let mut output = Buffer::<f32>::zeros(&device, 16)?;
+///
+/// let plan = DequantizeTensor::new(shape, Dtype::F32).plan(&device)?;
+/// plan.run(&stream, &tensor, output.view_mut(), &mut Workspace::new(&device, plan.workspace_bytes())?)?;
+/// assert_eq!(stream.to_vec(output.view())?, [3.0; 16]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct DequantizeTensor {
     /// The sizes and the strategy.
