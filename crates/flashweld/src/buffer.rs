@@ -31,7 +31,8 @@ pub struct ViewMut<'a, T>(View<'a, T>);
 impl<T: Pod> Buffer<T> {
     /// Allocates `len` zeros.
     pub fn zeros(device: &Device, len: usize) -> Result<Self> {
-        Ok(Self::wrap(device, device.backend.allocate(len.saturating_mul(size_of::<T>()))?, len))
+        let bytes = len.saturating_mul(size_of::<T>());
+        Ok(Self::wrap(device, device.charge(bytes, || device.backend.allocate(bytes))?, len))
     }
 
     /// Allocates a copy of `values`.
@@ -51,7 +52,8 @@ impl<T: Pod> Buffer<T> {
     }
 
     pub(crate) fn filled(device: &Device, len: usize, mut fill: impl FnMut(&mut [u8])) -> Result<Self> {
-        Ok(Self::wrap(device, device.backend.upload(len * size_of::<T>(), &mut fill)?, len))
+        let bytes = len * size_of::<T>();
+        Ok(Self::wrap(device, device.charge(bytes, || device.backend.upload(bytes, &mut fill))?, len))
     }
 
     pub(crate) fn wrap(device: &Device, memory: Arc<dyn Memory>, len: usize) -> Self {

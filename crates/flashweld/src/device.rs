@@ -1,10 +1,13 @@
 use std::{fmt, num::NonZeroUsize, sync::Arc};
 
-use flashweld_core::{backend::Backend, op::Op};
+use flashweld_core::{
+    backend::{Backend, Memory},
+    op::Op,
+};
 
 use crate::{
     DeviceInfo, DeviceKind, Error, InstructionSet, MatmulKernel, Projection, Result, Stream, TuningStore,
-    tuning::Winners,
+    budget::Budget, tuning::Winners,
 };
 
 /// An open device. Clones are the same device, and buffers, plans and streams work only with their own.
@@ -12,6 +15,7 @@ use crate::{
 pub struct Device {
     pub(crate) backend: Arc<dyn Backend>,
     winners: Arc<Winners>,
+    budget: Option<Arc<Budget>>,
 }
 
 /// What [`Device::auto`] chose.
@@ -96,7 +100,7 @@ impl Device {
     }
 
     pub(crate) fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, winners: Arc::default() }
+        Self { backend, winners: Arc::default(), budget: None }
     }
 
     fn for_user(backend: Arc<dyn Backend>) -> Self {
@@ -107,12 +111,40 @@ impl Device {
     /// The same device, on which [`MatmulKernel::Auto`] follows what `store` holds now. A device is opened with the
     /// user's store.
     pub fn tuned_by(&self, store: &TuningStore) -> Self {
-        Self { backend: self.backend.clone(), winners: Arc::new(store.read()) }
+        Self { winners: Arc::new(store.read()), ..self.clone() }
     }
 
     /// The same device, on which no store changes what [`MatmulKernel::Auto`] is.
     pub fn untuned(&self) -> Self {
-        Self::new(self.backend.clone())
+        Self { winners: Arc::default(), ..self.clone() }
+    }
+
+    /// The same device, through which at most `bytes` are allocated at a time, in place of any earlier limit. What a
+    /// driver takes for itself does not count.
+    ///
+    /// ```
+    /// # use flashweld::{Buffer, Device, Error};
+    /// let device = Device::cpu(None)?.limited_to(1000);
+    /// let first = Buffer::<f32>::zeros(&device, 200)?;
+    /// assert!(matches!(Buffer::<f32>::zeros(&device, 200), Err(Error::OutOfMemory { free: Some(200), .. })));
+    /// drop(first);
+    /// assert_eq!(device.free_bytes(), Some(1000));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn limited_to(&self, bytes: usize) -> Self {
+        Self { budget: Some(Arc::new(Budget::new(bytes))), ..self.clone() }
+    }
+
+    /// Makes an allocation of `bytes`, if any limit allows it.
+    pub(crate) fn charge(
+        &self,
+        bytes: usize,
+        allocate: impl FnOnce() -> Result<Arc<dyn Memory>>,
+    ) -> Result<Arc<dyn Memory>> {
+        match &self.budget {
+            Some(budget) => budget.charge(self, bytes, allocate),
+            None => allocate(),
+        }
     }
 
     /// The stored winner for a valid projection that leaves the choice open, if the device still offers it.
@@ -128,7 +160,7 @@ impl Device {
 
     /// The bytes that can still be allocated and used, if the device can tell. The CPU counts free swap too.
     pub fn free_bytes(&self) -> Option<usize> {
-        self.backend.free_bytes()
+        self.backend.free_bytes().into_iter().chain(self.budget.as_deref().map(Budget::free_bytes)).min()
     }
 
     /// The kernels that it has begun to compile, because no cache on disk had them. Another thread can watch this, to

@@ -48,6 +48,7 @@
 //! | [`Embed`], [`Sample`] | Token ids to activations, and logits to token ids |
 //! | [`Scan`] | A plain read, to measure the device's bandwidth |
 
+mod budget;
 mod buffer;
 mod cache;
 mod device;

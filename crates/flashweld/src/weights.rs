@@ -17,7 +17,8 @@ impl Weights {
 
     fn ordered(device: &Device, matrix: Matrix<'_>, order: RowOrder) -> Result<Self> {
         let shape = matrix.shape();
-        let memory = device.backend.upload_matrix(shape, &mut |bytes| pack(matrix, order, bytes))?;
+        let upload = || device.backend.upload_matrix(shape, &mut |bytes| pack(matrix, order, bytes));
+        let memory = device.charge(shape.packed_bytes(), upload)?;
         Ok(Self { shape, order, packed: Buffer::wrap(device, memory, shape.packed_bytes()) })
     }
 
