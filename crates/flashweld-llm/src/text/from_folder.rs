@@ -8,8 +8,9 @@ use tokenizers::EncodeOptions;
 use super::{
     ChatTemplate, Tokenizer,
     controls::{UNESCAPES, looks_like_control},
+    pipeline::{Pipeline, encode},
     read_text,
-    tokenizer::{encode, unusable},
+    tokenizer::unusable,
 };
 use crate::{Result, checkpoint::read_json};
 
@@ -45,7 +46,8 @@ pub(super) fn open(folder: &Path) -> Result<Tokenizer> {
     };
     let (bos_token, eos_token) = (spelling("bos_token").to_owned(), spelling("eos_token").to_owned());
     let template = source.map(|source| ChatTemplate { source, bos_token, eos_token });
-    Tokenizer::new(pipeline, bos, ends, template)
+    let added = pipeline.get_added_vocabulary().get_added_tokens_decoder().collect();
+    Tokenizer::new(Pipeline::Merges(pipeline), added, bos, ends, template)
 }
 
 /// transformers also adds the tokens that only the settings list, by id, and fine-tunes put their turns' marks there.

@@ -1,12 +1,11 @@
 //! Byte-level BPE and SentencePiece from GGUF metadata, tokenized as llama.cpp does.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
-use rayon::prelude::*;
 use tokenizers::{
-    models::bpe::{BPE, BpeConfig, Merges, Vocab},
+    models::bpe::{BPE, BpeConfig, Vocab},
     normalizers::{Prepend, Replace, ReplacePattern},
-    pipeline::{Model, Normalizer, PostProcessor, PreTokenizer},
+    pipeline::{Model, Normalizer, PostProcessor},
     vocab::{AddedToken, AddedVocabulary},
 };
 
@@ -14,7 +13,9 @@ use super::{
     ChatTemplate, Tokenizer,
     controls::{UNESCAPES, looks_like_control},
     families::Family,
-    stream::{SPACE, spelled_byte},
+    pipeline::Pipeline,
+    sentencepiece::{Added, SentencePiece},
+    stream::spelled_byte,
     tokenizer::unusable,
 };
 use crate::{Error, Result, error::ensure, gguf::Gguf};
@@ -29,15 +30,8 @@ pub(super) mod kind {
     pub const BYTE: u32 = 6;
 }
 
-/// The most bytes in a token. Finding SentencePiece's merges takes the square of that.
+/// The most bytes in a token. SentencePiece looks up each two neighbours, so its time grows with that.
 const MAX_TOKEN_BYTES: usize = 4096;
-
-/// What one kind of tokenizer is built from.
-struct Parts {
-    normalizers: Vec<Normalizer>,
-    pre_tokenizer: PreTokenizer,
-    model: BpeConfig,
-}
 
 struct Vocabulary<'a> {
     gguf: &'a Gguf,
@@ -68,11 +62,11 @@ pub(super) fn open(path: &Path) -> Result<Tokenizer> {
     let adds_space = family.is_none() && gguf.get(&key("add_space_prefix"))?.unwrap_or(true);
 
     vocabulary.mark_controls(&Vec::from_iter(ends.iter().copied().chain(bos)));
-    let parts = match family {
-        Some(family) => vocabulary.byte_level(&family)?,
-        None => vocabulary.sentencepiece(adds_space)?,
+    let added = vocabulary.added();
+    let pipeline = match family {
+        Some(family) => Pipeline::Merges(vocabulary.byte_level(&family, &added)?),
+        None => Pipeline::Scores(Arc::new(vocabulary.sentencepiece(&added, adds_space)?)),
     };
-    let pipeline = vocabulary.assemble(parts).map_err(unusable(path))?;
 
     let spelling = |id: Option<u32>| id.map_or("", |id| vocabulary.tokens[id as usize]).to_owned();
     let template = gguf.get::<&str>("tokenizer.chat_template")?.map(|source| ChatTemplate {
@@ -80,7 +74,8 @@ pub(super) fn open(path: &Path) -> Result<Tokenizer> {
         bos_token: spelling(bos),
         eos_token: spelling(eos),
     });
-    let mut tokenizer = Tokenizer::new(pipeline, bos.filter(|_| adds_bos), ends, template)?;
+    let added = added.iter().map(|(token, &(id, is_control))| (id, added_token(token, is_control))).collect();
+    let mut tokenizer = Tokenizer::new(pipeline, added, bos.filter(|_| adds_bos), ends, template)?;
     tokenizer.spaces_controls = adds_space;
     Ok(tokenizer)
 }
@@ -138,14 +133,14 @@ impl<'a> Vocabulary<'a> {
         (0..).zip(&self.tokens).zip(&self.kinds).map(|((id, &token), &kind)| (id, token, kind))
     }
 
-    /// The tokens that merges may name.
-    fn mergeable(&self, keep: impl Fn(&str, u32) -> bool) -> Vocab {
-        let mut vocab = Vocab::with_capacity(self.tokens.len());
-        vocab.extend(self.all().filter(|&(_, token, kind)| keep(token, kind)).map(|(id, token, _)| (token.into(), id)));
-        vocab
+    fn added(&self) -> Added<'a> {
+        let is_added =
+            |token: &str, kind| matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED) && !token.is_empty();
+        let added = self.all().filter(|&(_, token, kind)| is_added(token, kind));
+        added.map(|(id, token, kind)| (token, (id, kind != kind::USER_DEFINED))).collect()
     }
 
-    fn byte_level(&self, family: &Family) -> Result<Parts> {
+    fn byte_level(&self, family: &Family, added: &Added<'_>) -> Result<tokenizers::Tokenizer> {
         let split = |merge: &str| {
             let (left, right) = merge.split_once(' ').ok_or_else(|| self.wrong(format!("has the merge `{merge}`")))?;
             Ok((left.to_owned(), right.to_owned()))
@@ -153,65 +148,32 @@ impl<'a> Vocabulary<'a> {
         let mut model = BpeConfig::default();
         model.merges = self.gguf.array::<&str>(&key("merges"))?.into_iter().map(split).collect::<Result<_>>()?;
         // Added tokens are plain text, so one with a space would be a second spelling of some bytes.
-        model.vocab =
-            self.mergeable(|token, kind| kind == kind::NORMAL || token.chars().all(|c| spelled_byte(c).is_some()));
+        let is_mergeable = |token: &str, kind| kind == kind::NORMAL || token.chars().all(|c| spelled_byte(c).is_some());
+        let mergeable = self.all().filter(|&(_, token, kind)| is_mergeable(token, kind));
+        model.vocab = Vocab::with_capacity(self.tokens.len());
+        model.vocab.extend(mergeable.map(|(id, token, _)| (token.into(), id)));
         (model.byte_level, model.ignore_merges) = (true, family.whole_words);
-        let pre_tokenizer = family.pre_tokenizer().map_err(unusable(self.gguf.path()))?;
-        Ok(Parts { normalizers: Vec::new(), pre_tokenizer, model })
+        self.assemble(model, family, added).map_err(unusable(self.gguf.path()))
     }
 
-    fn sentencepiece(&self, adds_space: bool) -> Result<Parts> {
-        let scores = self.gguf.array::<f64>(&key("scores"))?;
-        self.require_each("scores", scores.len())?;
-        let mut model = BpeConfig::default();
-        model.vocab = self.mergeable(|_, _| true);
-        model.merges = self.merges_by_score(&scores, &model.vocab);
-        model.unk_token = self.all().find(|&(_, _, kind)| kind == kind::UNKNOWN).map(|(_, token, _)| token.into());
-        model.byte_fallback = true;
-        let prefix = adds_space.then(|| Normalizer::Prepend(Prepend::new(SPACE.into())));
-        let spaces = replace(" ", SPACE).map_err(unusable(self.gguf.path()))?;
-        Ok(Parts {
-            normalizers: prefix.into_iter().chain([spaces]).collect(),
-            pre_tokenizer: PreTokenizer::None,
-            model,
-        })
-    }
-
-    /// SentencePiece joins the two neighbours that make the piece with the best score, and the leftmost among equals.
-    /// As merges, that is every way to cut each piece in two. Runs of spaces all score the same, and grow from the left
-    /// if a longer left part goes first.
-    fn merges_by_score(&self, scores: &[f64], vocab: &Vocab) -> Merges {
-        let pieces = (&self.tokens, &self.kinds, scores).into_par_iter();
-        let pieces = pieces.filter(|(_, kind, _)| matches!(**kind, kind::NORMAL | kind::USER_DEFINED));
-        let mut merges: Vec<(f64, &str, &str)> = pieces
-            .flat_map_iter(|(token, _, &score)| {
-                let cuts = token.char_indices().skip(1).map(|(at, _)| token.split_at(at));
-                let cuts = cuts.filter(|(left, right)| vocab.contains_key(*right) && vocab.contains_key(*left));
-                cuts.map(move |(left, right)| (score, left, right))
-            })
-            .collect();
-        merges.par_sort_by(|a, b| b.0.total_cmp(&a.0).then(b.1.len().cmp(&a.1.len())));
-        merges.into_iter().map(|(_, left, right)| (left.into(), right.into())).collect()
-    }
-
-    fn assemble(&self, parts: Parts) -> tokenizers::Result<tokenizers::Tokenizer> {
-        let is_added = |kind| matches!(kind, kind::UNKNOWN | kind::CONTROL | kind::USER_DEFINED);
-        let added: BTreeMap<_, _> =
-            self.all().filter(|&(_, _, kind)| is_added(kind)).map(|(id, token, kind)| (token, (id, kind))).collect();
-        let tokens = added
-            .iter()
-            .map(|(&token, &(_, kind))| AddedToken::from(token, kind != kind::USER_DEFINED).normalized(false));
+    fn assemble(
+        &self,
+        model: BpeConfig,
+        family: &Family,
+        added: &Added<'_>,
+    ) -> tokenizers::Result<tokenizers::Tokenizer> {
+        let tokens = added.iter().map(|(token, &(_, is_control))| added_token(token, is_control));
         let mut added_vocabulary = AddedVocabulary::new();
         let id_of = |token: &str| added.get(token).map(|&(id, _)| id);
         added_vocabulary.add_tokens(tokens, self.tokens.len(), id_of, None::<&Prepend>)?;
 
-        let unescapes = UNESCAPES.into_iter().map(|(pattern, content)| replace(pattern, content));
+        let replace = |(from, to): (&str, &str)| Replace::new(ReplacePattern::String(from.into()), to);
         Ok(tokenizers::Tokenizer::from_parts(
             added_vocabulary,
-            unescapes.chain(parts.normalizers.into_iter().map(Ok)).collect::<Result<_, _>>()?,
+            UNESCAPES.into_iter().map(|each| replace(each).map(Normalizer::Replace)).collect::<Result<_, _>>()?,
             None,
-            parts.pre_tokenizer,
-            Model::BPE(BPE::from_config(parts.model)?),
+            family.pre_tokenizer()?,
+            Model::BPE(BPE::from_config(model)?),
             PostProcessor::default(),
             None,
             BTreeMap::new(),
@@ -219,8 +181,18 @@ impl<'a> Vocabulary<'a> {
             None,
         ))
     }
+
+    fn sentencepiece(&self, added: &Added<'_>, adds_space: bool) -> Result<SentencePiece> {
+        let scores = self.gguf.array::<f64>(&key("scores"))?;
+        self.require_each("scores", scores.len())?;
+        let tokens = self.all().zip(scores).map(|((_, token, kind), score)| {
+            (token.into(), matches!(kind, kind::NORMAL | kind::USER_DEFINED).then(|| (score as f32).into()))
+        });
+        let unknown = self.all().find(|&(_, _, kind)| kind == kind::UNKNOWN).map(|(id, ..)| id);
+        SentencePiece::new(tokens.collect(), added, unknown, adds_space).map_err(unusable(self.gguf.path()))
+    }
 }
 
-fn replace(pattern: &str, content: &str) -> tokenizers::Result<Normalizer> {
-    Replace::new(ReplacePattern::String(pattern.into()), content).map(Normalizer::Replace)
+fn added_token(spelling: &str, is_control: bool) -> AddedToken {
+    AddedToken::from(spelling, is_control).normalized(false)
 }

@@ -3,24 +3,22 @@
 use std::collections::HashMap;
 
 use encoding_rs::{Decoder, UTF_8};
-use tokenizers::{pipeline::Model, vocab::AddedToken};
+use tokenizers::vocab::AddedToken;
+
+use super::pipeline::Pipeline;
 
 /// How SentencePiece writes a space.
 pub(super) const SPACE: &str = "▁";
 
 /// What each token stands for.
 pub(super) struct Spellings {
-    pipeline: tokenizers::Tokenizer,
+    pipeline: Pipeline,
     added: HashMap<u32, AddedToken>,
 }
 
 impl Spellings {
-    pub fn new(pipeline: &tokenizers::Tokenizer, added: Vec<(u32, AddedToken)>) -> Self {
+    pub fn new(pipeline: &Pipeline, added: Vec<(u32, AddedToken)>) -> Self {
         Self { pipeline: pipeline.clone(), added: added.into_iter().collect() }
-    }
-
-    pub fn is_byte_level(&self) -> bool {
-        matches!(self.pipeline.get_model(), Model::BPE(model) if model.is_byte_level())
     }
 
     pub fn is_control(&self, id: u32) -> bool {
@@ -29,10 +27,10 @@ impl Spellings {
 
     /// A model can have more rows than its tokenizer has tokens. Those stand for nothing.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        let token = self.pipeline.id_to_token(id).unwrap_or_default();
+        let token = self.pipeline.token(id).unwrap_or_default();
         match self.added.get(&id) {
-            Some(added) if added.special || self.is_byte_level() => added.content.clone().into(),
-            None if self.is_byte_level() => token.chars().filter_map(spelled_byte).collect(),
+            Some(added) if added.special || self.pipeline.is_byte_level() => added.content.clone().into(),
+            None if self.pipeline.is_byte_level() => token.chars().filter_map(spelled_byte).collect(),
             _ => fallback_byte(&token).map_or_else(|| token.replace(SPACE, " ").into(), |byte| vec![byte]),
         }
     }

@@ -9,6 +9,7 @@ use super::{
     controls::END_TOKENS,
     families::Family,
     from_gguf::{key, kind},
+    pipeline::Pipeline,
     stream::{SPACE, fallback_byte},
     tokenizer::unusable,
 };
@@ -20,11 +21,12 @@ const PROBE: &str = "Hello, World's 1234567 camelCase café ＡＢ 天气 🦀\n
 impl Tokenizer {
     /// Adds the tokenizer of `folder` to the metadata of a model with `rows` tokens.
     pub(crate) fn describe(&self, rows: usize, metadata: &mut Metadata, folder: &Path) -> Result<()> {
-        let Model::BPE(model) = self.pipeline.get_model() else { return Err(inexpressible(folder)) };
+        let Pipeline::Merges(pipeline) = &self.pipeline else { return Err(inexpressible(folder)) };
+        let Model::BPE(model) = pipeline.get_model() else { return Err(inexpressible(folder)) };
         let model = model.to_config().map_err(unusable(folder))?;
-        let (tokens, kinds) = self.spell(rows, &model);
+        let (tokens, kinds) = spell(pipeline, rows, &model);
         if model.byte_level {
-            let family = Family::with(self.pipeline.get_pre_tokenizer(), model.ignore_merges);
+            let family = Family::with(pipeline.get_pre_tokenizer(), model.ignore_merges);
             let merges: Vec<_> = model.merges.iter().map(|(left, right)| format!("{left} {right}")).collect();
             metadata.set(&key("model"), "gpt2");
             metadata.set(&key("pre"), family.ok_or_else(|| inexpressible(folder))?.name());
@@ -49,7 +51,7 @@ impl Tokenizer {
         ends.retain(|&id| Some(id) != eos && !END_TOKENS.contains(&&*tokens[id as usize]));
         ends.sort_unstable();
         ends.dedup();
-        let id_of = |token: &String| self.pipeline.token_to_id(token);
+        let id_of = |token: &String| pipeline.token_to_id(token);
         let bos = self.bos().or_else(|| id_of(&self.chat_template()?.bos_token));
         let unknown = model.unk_token.as_ref().and_then(id_of);
         let [eot, eom] = [0, 1].map(|index| ends.get(index).copied());
@@ -68,22 +70,22 @@ impl Tokenizer {
         ensure!(copied.ok() == Some(self.encode_text(PROBE)?), inexpressible(folder));
         Ok(())
     }
+}
 
-    /// Each row's token and its kind. Rows that no token has get a filler.
-    fn spell(&self, rows: usize, model: &BpeConfig) -> (Vec<String>, Vec<u32>) {
-        let added: HashMap<_, _> = self.pipeline.get_added_vocabulary().get_added_tokens_decoder().collect();
-        let spell = |id: u32| match (self.pipeline.id_to_token(id), added.get(&id)) {
-            (None, _) => (format!("[PAD{id}]"), kind::UNUSED),
-            (Some(token), _) if model.unk_token.as_ref() == Some(&token) => (token, kind::UNKNOWN),
-            (_, Some(added)) if added.special => (added.content.clone(), kind::CONTROL),
-            // These are found in the text before its spaces are rewritten.
-            (_, Some(added)) if !model.byte_level => (added.content.replace(SPACE, " "), kind::USER_DEFINED),
-            (_, Some(added)) => (added.content.clone(), kind::USER_DEFINED),
-            (Some(token), None) if !model.byte_level && fallback_byte(&token).is_some() => (token, kind::BYTE),
-            (Some(token), None) => (token, kind::NORMAL),
-        };
-        (0..rows as u32).map(spell).unzip()
-    }
+/// Each row's token and its kind. Rows that no token has get a filler.
+fn spell(pipeline: &tokenizers::Tokenizer, rows: usize, model: &BpeConfig) -> (Vec<String>, Vec<u32>) {
+    let added: HashMap<_, _> = pipeline.get_added_vocabulary().get_added_tokens_decoder().collect();
+    let spell = |id: u32| match (pipeline.id_to_token(id), added.get(&id)) {
+        (None, _) => (format!("[PAD{id}]"), kind::UNUSED),
+        (Some(token), _) if model.unk_token.as_ref() == Some(&token) => (token, kind::UNKNOWN),
+        (_, Some(added)) if added.special => (added.content.clone(), kind::CONTROL),
+        // These are found in the text before its spaces are rewritten.
+        (_, Some(added)) if !model.byte_level => (added.content.replace(SPACE, " "), kind::USER_DEFINED),
+        (_, Some(added)) => (added.content.clone(), kind::USER_DEFINED),
+        (Some(token), None) if !model.byte_level && fallback_byte(&token).is_some() => (token, kind::BYTE),
+        (Some(token), None) => (token, kind::NORMAL),
+    };
+    (0..rows as u32).map(spell).unzip()
 }
 
 fn inexpressible(folder: &Path) -> Error {

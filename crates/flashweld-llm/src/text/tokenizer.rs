@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use tokenizers::{EncodeOptions, Override};
+use tokenizers::vocab::AddedToken;
 
 use super::{
     ChatTemplate, Message, TextStream,
     controls::{Controls, END_TOKENS, escape},
     from_folder, from_gguf,
+    pipeline::Pipeline,
     stream::Spellings,
 };
 use crate::{Error, Result};
@@ -25,7 +26,7 @@ pub enum Prompt<'a> {
 
 /// Turns text into a model's token ids, and back.
 pub struct Tokenizer {
-    pub(super) pipeline: tokenizers::Tokenizer,
+    pub(super) pipeline: Pipeline,
     bos: Option<u32>,
     /// The first is the model's EOS.
     pub(super) ends: Vec<u32>,
@@ -43,12 +44,12 @@ impl Tokenizer {
     }
 
     pub(super) fn new(
-        pipeline: tokenizers::Tokenizer,
+        pipeline: Pipeline,
+        added: Vec<(u32, AddedToken)>,
         bos: Option<u32>,
         mut ends: Vec<u32>,
         template: Option<ChatTemplate>,
     ) -> Result<Self> {
-        let added: Vec<_> = pipeline.get_added_vocabulary().get_added_tokens_decoder().collect();
         let controls = || added.iter().filter(|(_, token)| token.special).map(|(id, token)| (*id, &*token.content));
         ends.extend(controls().filter(|(_, token)| END_TOKENS.contains(token)).map(|(id, _)| id));
         let (controls, spellings) =
@@ -82,7 +83,7 @@ impl Tokenizer {
 
     /// The ids of text alone: there is no BOS, and nothing in it is a control token.
     pub fn encode_fragment(&self, text: &str) -> Result<Vec<u32>> {
-        encode(&self.pipeline, &escape(text), EncodeOptions::no_specials().with_encode_special_tokens(true))
+        self.pipeline.encode(&escape(text), true)
     }
 
     /// Starts a sequence with text in which nothing is a control token.
@@ -122,20 +123,12 @@ impl Tokenizer {
 
     /// Encodes escaped text, after exactly one BOS if the model wants one.
     fn start_sequence(&self, text: &str) -> Result<Vec<u32>> {
-        let mut ids = encode(&self.pipeline, text, EncodeOptions::no_specials())?;
+        let mut ids = self.pipeline.encode(text, false)?;
         if let Some(bos) = self.bos.filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
         Ok(ids)
     }
-}
-
-/// Encodes all of `text`, whatever padding and truncation the tokenizer was saved with.
-pub(super) fn encode(pipeline: &tokenizers::Tokenizer, text: &str, options: EncodeOptions) -> Result<Vec<u32>> {
-    let (options, mut tokens) = (options.with_padding(Override::Off).with_truncation(Override::Off), Vec::new());
-    let failed = |error| Error::Text(format!("the tokenizer failed: {error}"));
-    pipeline.encode_into(text, &options, &mut tokens).map_err(failed)?;
-    Ok(tokens.into_iter().map(u32::from).collect())
 }
 
 pub(super) fn unusable(path: &Path) -> impl Fn(tokenizers::Error) -> Error {
