@@ -71,6 +71,8 @@ enum Setup {
 enum Check {
     /// Compare a whole model's logits with the CPU's, and replay one decode step.
     Model(model::check::Args),
+    /// Run a model for long, on several threads, and short of memory.
+    Stress(model::stress::Args),
 }
 
 #[derive(Subcommand)]
@@ -113,6 +115,7 @@ fn run(Cli { device, command }: Cli) -> anyhow::Result<()> {
         #[cfg(feature = "cuda")]
         Command::Setup(Setup::Cuda) => setup::cuda(),
         Command::Check { kernels, instead: None } => check::run(&device.open()?, &kernels),
+        Command::Check { instead: Some(Check::Stress(args)), .. } => model::stress::run(&device.open()?, &args),
         Command::Check { instead: Some(Check::Model(args)), .. } => {
             model::check::run(&device.open()?, device.threads, &args)
         }

@@ -80,7 +80,7 @@ fn name(descriptor: Matmul) -> String {
     format!("matmul {}{}", projection_label(&[weights], tokens, input, kernel), flags([(residual, "residual")]))
 }
 
-fn check_random(rig: &mut Rig, plan: &Plan<Matmul>) -> Result<(), Failure> {
+pub(super) fn check_random(rig: &mut Rig, plan: &Plan<Matmul>) -> Result<(), Failure> {
     let Matmul { weights, tokens, input, .. } = *plan.descriptor();
     let matrix = HostMatrix::random(weights, &mut rig.random);
     let input = Activations::random(input, tokens, weights.columns, &mut rig.random);

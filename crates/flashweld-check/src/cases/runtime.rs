@@ -1,14 +1,18 @@
-//! What only a real device can show of the runtime: borrowed handles, and running out of memory.
+//! What only a real device can show of the runtime: borrowed handles, threads, and running out of memory.
 
-use flashweld::{Buffer, Device, DeviceKind, Error, Plan, RmsNorm, Stream};
+use std::{panic::resume_unwind, thread};
 
-use super::EPSILON;
+use flashweld::{Buffer, Device, DeviceKind, Error, Matmul, MatrixShape, Plan, RmsNorm, Stream, WeightType};
+
+use super::{EPSILON, NORMED, matmul};
 use crate::{Case, Failure, Rig, reference};
 
 const NORM: RmsNorm = RmsNorm::new(1, 100, EPSILON);
 
 pub(super) fn cases() -> Vec<Case> {
+    let shared = Matmul { input: NORMED, ..Matmul::new(MatrixShape::new(WeightType::Q4_0, 100, 576), 5) };
     vec![
+        Case::new("runtime: one plan on several threads", move |device| shared.plan(device), check_shared),
         Case::new("runtime: another framework's memory and stream", |device| NORM.plan(device), check_borrowed),
         Case::new("runtime: too much memory is a typed error", |_: &Device| Ok(()), check_out_of_memory),
     ]
@@ -40,6 +44,21 @@ fn check_borrowed(rig: &mut Rig, plan: &Plan<RmsNorm>) -> Result<(), Failure> {
         return Err(Failure::Mismatch("dropping a borrowed buffer changed its owner's memory".into()));
     }
     Ok(())
+}
+
+/// Each thread has a stream and data of its own.
+fn check_shared(rig: &mut Rig, plan: &Plan<Matmul>) -> Result<(), Failure> {
+    const THREADS: usize = 4;
+    const ROUNDS: usize = 8;
+    let device = rig.device();
+    let work = |seed: usize| {
+        let mut rig = Rig::new(device, seed as u64)?;
+        (0..ROUNDS).try_for_each(|_| matmul::check_random(&mut rig, plan))
+    };
+    thread::scope(|scope| {
+        let threads: [_; THREADS] = std::array::from_fn(|seed| scope.spawn(move || work(seed)));
+        threads.into_iter().try_for_each(|thread| thread.join().unwrap_or_else(|panic| resume_unwind(panic)))
+    })
 }
 
 fn check_out_of_memory(rig: &mut Rig, (): &()) -> Result<(), Failure> {

@@ -1,7 +1,6 @@
 //! `flashweld check model`: a whole model on the chosen device, against the CPU and against itself.
 
 use std::{
-    io::{self, Write, stdout},
     num::NonZeroUsize,
     path::{Path, PathBuf},
 };
@@ -10,13 +9,12 @@ use anstream::eprintln;
 use anyhow::{Result, ensure};
 use flashweld::{Device, DeviceKind, InstructionSet, KvFormat, PAGE_TOKENS};
 use flashweld_llm::{Agreement, Config, Model, Options, Session, read_text};
-use indicatif::ProgressBar;
 
 use super::{
     routes::{self, Predictions, Subject, TOKENS},
     source::{Caching, Loading, Source, fixed_tokens},
+    verdicts::Verdicts,
 };
-use crate::progress::spinner;
 
 /// What is compared with the CPU's kernels: a prompt that enters the second page, and steps that enter the third.
 const PROMPT_TOKENS: usize = 2 * PAGE_TOKENS - 10;
@@ -58,21 +56,6 @@ pub struct Args {
     caching: Caching,
     #[command(flatten)]
     loading: Loading,
-}
-
-/// A closed pipe must not hide a failure, so it is reported last.
-struct Verdicts {
-    failures: usize,
-    written: io::Result<()>,
-    spinner: ProgressBar,
-}
-
-impl Verdicts {
-    fn add(&mut self, passed: bool, finding: String) {
-        self.failures += usize::from(!passed);
-        self.written =
-            self.spinner.suspend(|| writeln!(stdout(), "{} {finding}", if passed { "ok  " } else { "FAIL" }));
-    }
 }
 
 /// The logits after every token, from a reference with the same format of cache.
@@ -120,7 +103,7 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
         if device.info().kind == DeviceKind::Cpu { InstructionSet::Plain } else { InstructionSet::best() };
     let reference = Device::cpu_with(instructions, threads)?;
     eprintln!("reference: {reference}");
-    let mut verdicts = Verdicts { failures: 0, written: Ok(()), spinner: spinner("checking") };
+    let mut verdicts = Verdicts::start();
     let compared = |subject: Subject<'_>| routes::alone(subject, &fixed_ids[..COMPARED_TOKENS], None, PROMPT_TOKENS);
     let expected = Expected::new(&args.loading.load(&reference, &checkpoint)?, kv, compared)?;
     let model = args.loading.load(device, &checkpoint)?;
@@ -147,9 +130,7 @@ pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Resul
     let replays = args.replays.get();
     let same = routes::identical_replays(subject, &fixed_ids[..COMPARED_TOKENS], replays)?;
     verdicts.add(same == replays, format!("replays: {same} of {replays} gave the same bits"));
-
-    ensure!(verdicts.failures == 0, "{} of the model's checks failed", verdicts.failures);
-    Ok(verdicts.written?)
+    verdicts.finish()
 }
 
 fn read_tokens(source: &Source, path: &Path) -> Result<Vec<u32>> {

@@ -10,4 +10,6 @@ mod routes;
 pub mod run;
 mod sampling;
 pub mod source;
+pub mod stress;
 pub mod tokenize;
+mod verdicts;

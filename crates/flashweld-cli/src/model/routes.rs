@@ -14,7 +14,7 @@ const PROMPTS: [usize; 6] = [1, 3, 9, 37, 130, 290];
 /// Enough for the cache to grow while steps are in flight.
 const DRAWS: usize = PAGE_TOKENS + 6;
 /// A greedy model soon repeats itself, which would hide a step that is lost.
-const UNFILTERED: Sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
+pub const UNFILTERED: Sampling = Sampling { temperature: 1.0, ..Sampling::GREEDY };
 
 /// Logits, each with the index of the token that it follows.
 pub type Predictions = Vec<(usize, Vec<f32>)>;

@@ -11,7 +11,7 @@ use std::{
     process::{Child, Command, Output, Stdio},
 };
 
-use common::{LLAMA, QWEN2, Tensor, Tiny, vocabulary};
+use common::{GEMMA3, LLAMA, QWEN2, Tensor, Tiny, vocabulary};
 use flashweld::WeightType;
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
@@ -189,7 +189,7 @@ fn mistakes_are_named() {
         ("run tiny.gguf hello --kv tq7", "`tq7` is not one of f16"),
         ("run tiny.gguf", "the prompt is empty"),
         ("run tiny.gguf -f absent.txt", "absent.txt"),
-        ("run tiny.gguf hello -f short.txt", "cannot be used with"),
+        ("run tiny.gguf - -f short.txt", "not both"),
         ("run tiny.gguf hello --raw --system hi", "cannot be used with"),
         ("run tiny.gguf hello --stop=", "a value is required"),
         ("quantize tiny.gguf out.gguf --type Q3_K", "not one of the types"),
@@ -289,6 +289,17 @@ fn check_model_passes_a_good_model_and_fails_on_nan() {
     let folder = Folder::with(&tiny);
     for line in ["check model tiny.gguf --replays 1 --sequences 2", "run tiny.gguf hello"] {
         folder.assert_refuses(line, "logits are not numbers");
+    }
+}
+
+#[test]
+fn a_model_works_on_several_threads_and_after_running_out_of_memory() {
+    for (shape, kv) in [(QWEN2, "f16"), (GEMMA3, "tq4")] {
+        let folder = Folder::with(&Tiny::new(shape, |_| WeightType::Q4_0));
+        let (stdout, _) = folder.run(&format!("check stress tiny.gguf --only threads,memory --sequences 3 --kv {kv}"));
+        assert_eq!(stdout.lines().filter(|line| line.starts_with("ok ")).count(), 5, "{stdout}");
+        assert!(stdout.contains("402 of 402 tokens") && stdout.contains(" 0 bytes were not given back"), "{stdout}");
+        folder.assert_refuses("check stress tiny.gguf --only memory --fill", "needs a GPU");
     }
 }
 
