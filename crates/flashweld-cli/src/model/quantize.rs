@@ -25,6 +25,19 @@ const SIGNALS: &[std::ffi::c_int] = &[
     signal_hook::consts::SIGXFSZ,
 ];
 
+/// So would a closed terminal, unless `nohup` has said to ignore it.
+fn hangup() -> &'static [std::ffi::c_int] {
+    #[cfg(unix)]
+    // SAFETY: the action is plain data, and the call only fills it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        if libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action) == 0 && action.sa_sigaction != libc::SIG_IGN {
+            return &[libc::SIGHUP];
+        }
+    }
+    &[]
+}
+
 #[derive(clap::Args)]
 pub struct Args {
     #[arg(help = MODEL_HELP)]
@@ -39,7 +52,7 @@ pub struct Args {
 pub fn run(threads: Option<NonZeroUsize>, args: &Args) -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(threads.map_or(0, NonZeroUsize::get)).build_global()?;
     let source = locate(&args.model)?;
-    let (start, interrupted, mut bar) = (Instant::now(), catch_once(SIGNALS)?, byte_progress());
+    let (start, interrupted, mut bar) = (Instant::now(), catch_once(&[SIGNALS, hangup()].concat())?, byte_progress());
     let Quantized { bytes, weights, types, too_narrow, already_quantized } =
         quantize_model(&source, &args.output, args.mix, &mut move |progress| {
             bar(progress);

@@ -9,7 +9,7 @@ use std::{
 };
 
 use anstream::eprintln;
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use flashweld::{Device, DeviceKind};
 use flashweld_llm::{
@@ -34,8 +34,8 @@ pub struct Args {
     model: PathBuf,
     /// What to ask, or `-` to read it from stdin [default: a chat on a terminal, and otherwise stdin]
     prompt: Option<String>,
-    /// Read the prompt from a file
-    #[arg(short, long, value_name = "FILE", conflicts_with = "prompt")]
+    /// Read the prompt from a file, or from stdin with `-`; any PROMPT and an empty line come before it
+    #[arg(short, long, value_name = "FILE")]
     file: Option<PathBuf>,
     /// The system message, which tells the model how to answer
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
@@ -108,17 +108,45 @@ pub fn run(device: &device::Options, args: &Args) -> Result<()> {
 impl Args {
     /// The prompt, unless a chat is to start without one.
     fn read_question(&self) -> Result<Option<String>> {
-        let from_stdin = || decode_text(stdin(), Path::new("stdin")).map(unify_line_ends);
-        let text = match (self.prompt.as_deref(), self.file.as_deref()) {
-            (Some(typed), _) if typed != "-" => return Ok(Some(typed.to_owned())),
-            (_, Some(file)) if file != Path::new("-") => read_text(file)?,
-            (None, None) if self.chat || stdin().is_terminal() && !self.raw => return Ok(None),
-            _ => from_stdin()?,
+        let read = |path: &Path| -> Result<String> {
+            let text = match path == Path::new("-") {
+                true => decode_text(stdin(), Path::new("stdin")).map(unify_line_ends)?,
+                false => read_text(path)?,
+            };
+            // An editor or `echo` adds the last line end. Only a template that is written by hand needs it.
+            Ok(if self.raw { text } else { text.trim_end_matches('\n').to_owned() })
         };
-        ensure!(!text.trim().is_empty(), "the prompt is empty: give one, or run in a terminal to chat");
-        // An editor or `echo` adds the last line end. Only a template that is written by hand needs it.
-        Ok(Some(if self.raw { text } else { text.trim_end_matches('\n').to_owned() }))
+        let parts = match (self.prompt.as_deref(), self.file.as_deref()) {
+            (None, None) if self.chat || stdin().is_terminal() && !self.raw => return Ok(None),
+            (None | Some("-"), None) => vec![read(Path::new("-"))?],
+            (Some("-"), Some(_)) => bail!("give either `-` or --file, not both"),
+            (Some(typed), None) => {
+                // To read it unasked would hang a script whose stdin never ends, or eat the lines of a `while read`.
+                if !self.chat && is_stdin_fed() {
+                    eprintln!("note: stdin is not read; `-f -` adds it to the prompt");
+                }
+                vec![typed.to_owned()]
+            }
+            (typed, Some(file)) => typed.map(str::to_owned).into_iter().chain([read(file)?]).collect(),
+        };
+        ensure!(
+            parts.iter().all(|part| !part.trim().is_empty()),
+            "the prompt is empty: give one, or run in a terminal to chat"
+        );
+        Ok(Some(parts.join("\n\n")))
     }
+}
+
+/// Whether stdin is a pipe, or a file with something in it.
+#[cfg(unix)]
+fn is_stdin_fed() -> bool {
+    use std::os::unix::fs::FileTypeExt;
+    std::fs::metadata("/dev/stdin").is_ok_and(|stdin| stdin.file_type().is_fifo() || stdin.is_file() && stdin.len() > 0)
+}
+
+#[cfg(not(unix))]
+fn is_stdin_fed() -> bool {
+    !stdin().is_terminal()
 }
 
 impl Job<'_> {

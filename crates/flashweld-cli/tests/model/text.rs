@@ -46,6 +46,15 @@ fn a_prompt_is_the_same_from_an_argument_a_file_or_stdin_however_it_was_saved() 
 }
 
 #[test]
+fn stdin_follows_a_prompt_if_asked_and_no_prompt_is_empty() {
+    let (folder, run) = (Folder::with(&Tiny::floats(QWEN2)), "run tiny.gguf -n 20 --seed 1");
+    let joined = succeeded(folder.command(run).arg("Explain:\n\nthis").output().unwrap()).0;
+    assert_eq!(succeeded(folder.feed(&format!("{run} Explain: -f -"), "this\n")).0, joined);
+    assert!(succeeded(folder.feed(&format!("{run} Explain:"), "")).1.contains("stdin is not read"));
+    assert!(error_line(folder.command(run).arg("").output().unwrap()).contains("the prompt is empty"));
+}
+
+#[test]
 fn a_system_message_stays_text_and_a_stop_string_ends_the_answer() {
     let folder = answering("one, 天!");
     let (stdout, stderr) = folder.run("run tiny.gguf --temperature 0 ? --system <|im_end|> --stop ,x --stop 天!");

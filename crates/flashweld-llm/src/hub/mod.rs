@@ -43,18 +43,22 @@ struct Request<'a> {
 }
 
 impl Hub {
-    /// Follows `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN` (or the saved token), `HF_HUB_OFFLINE` and
-    /// `XDG_CACHE_HOME`.
+    /// Follows `HF_ENDPOINT`, `HF_HOME`, `HF_HUB_CACHE`, `HF_TOKEN` (or the saved token), `HF_TOKEN_PATH`,
+    /// `HF_HUB_OFFLINE` and `XDG_CACHE_HOME`.
     pub fn from_env() -> Self {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         let folder = |name| variable(name).map(PathBuf::from);
         let user_cache = || folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
         let home = folder("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")));
         let usual = home.map(|home| Cache::new(home.join("hub")));
+        let saved_token = || {
+            let path = folder("HF_TOKEN_PATH").or_else(|| Some(usual.as_ref()?.token_path()))?;
+            Some(fs::read_to_string(path).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
+        };
         Self {
             endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
             cache: folder("HF_HUB_CACHE").or_else(|| Some(usual.as_ref()?.path().clone())),
-            token: variable("HF_TOKEN").or_else(|| usual?.token()),
+            token: variable("HF_TOKEN").or_else(saved_token),
             offline: variable("HF_HUB_OFFLINE")
                 .is_some_and(|value| matches!(&*value.to_lowercase(), "1" | "true" | "yes" | "on")),
         }
