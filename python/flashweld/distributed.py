@@ -1,5 +1,6 @@
 """Sequence-parallel attention over a `torch.distributed` process group."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -47,7 +48,9 @@ def ring_attention(
     if not q.ndim == k.ndim == v.ndim == 4:
         raise ValueError("`q`, `k` and `v` must be (batch, tokens, heads, dim)")
     ring = _Ring(group, causal, zigzag, Options(softmax_scale, soft_cap=softcap or None, log_sum_exp=True))
-    ring.require_same([*q.shape, *k.shape, *v.shape, q.element_size(), causal, zigzag], q.device)
+    scale = max(q.shape[-1], 1) ** -0.5 if softmax_scale is None else softmax_scale
+    dtype_bits = q.element_size(), q.dtype == torch.bfloat16
+    ring.require_same([*q.shape, *k.shape, *v.shape, *dtype_bits, causal, zigzag], [scale, softcap or 0], q.device)
     if causal and (q.shape[1] != k.shape[1] or (zigzag and q.shape[1] % 2)):
         raise ValueError(f"`causal` needs as many queries as keys, an even number with `zigzag`: {q.shape}, {k.shape}")
     output: torch.Tensor = _RingAttention.apply(ring, q, k, v)  # type: ignore[no-untyped-call]
@@ -67,13 +70,16 @@ class _Ring:
         self.group, self.causal, self.zigzag, self.options = group, causal, zigzag, options
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
 
-    def require_same(self, sizes: list[int], device: torch.device) -> None:
-        """Unequal messages would hang the ring."""
-        own = torch.tensor(sizes, dtype=torch.int64, device=device)
+    def require_same(self, sizes: list[int], factors: list[float], device: torch.device) -> None:
+        """Unequal messages would hang the ring, and unequal factors would give each rank another function."""
+        bits = struct.unpack(f"{len(factors)}i", struct.pack(f"{len(factors)}f", *factors))
+        own = torch.tensor([*sizes, *bits], dtype=torch.int64, device=device)
         everyone = [torch.empty_like(own) for _ in range(self.ranks)]
         dist.all_gather(everyone, own, self.group)
         if not (torch.stack(everyone) == own).all():
-            raise ValueError("every rank must give `ring_attention` the same shapes, type, `causal` and `zigzag`")
+            raise ValueError(
+                "every rank must give `ring_attention` the same shapes, type, scale, `softcap`, `causal` and `zigzag`"
+            )
 
     def pass_on(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Sequence[torch.Tensor]]:
         """Starts sending to the next rank. The result waits for what the previous one sends."""

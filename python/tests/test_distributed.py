@@ -25,6 +25,12 @@ def check_rank(rank, ranks, device, store):
     if ranks > 1:
         with pytest.raises(ValueError, match="every rank"):
             ring_attention(*(each[:, : rank + 1] for each in own))
+        for unequal in ({"softmax_scale": 0.1 + rank}, {"softcap": 30.0 * rank}):
+            with pytest.raises(ValueError, match="every rank"):
+                ring_attention(*own, **unequal)
+        with pytest.raises(ValueError, match="every rank"):
+            ring_attention(*(each.half() if rank else each for each in own))
+        assert torch.equal(ring_attention(*own, softmax_scale=0.125 if rank else None), ring_attention(*own))
     dist.destroy_process_group()
 
 
