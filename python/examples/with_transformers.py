@@ -1,5 +1,6 @@
 """Generates with flashweld's attention and a 4-bit KV cache."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ tokenizer: Any = AutoTokenizer.from_pretrained(name)
 
 chat = [{"role": "user", "content": "Why is the sky blue?"}]
 inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").to(device)
-cache = CompressedCache(model.config, "tq4")
-ids = model.to(device).generate(**inputs, past_key_values=cache, max_new_tokens=48, do_sample=False)
+# Newer releases of transformers have renamed the argument.
+argument = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+cache = {argument: CompressedCache(model.config, "tq4")}
+ids = model.to(device).generate(**inputs, **cache, max_new_tokens=48, do_sample=False)
 print(tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))

@@ -173,7 +173,7 @@ def _step(cache: KVCache, sequences: list[_native.Sequence], tensors: list[Any],
 
 
 class CompressedCache(Cache):
-    """A KV cache in TurboQuant codes, for `generate(past_key_values=...)`. It grows as it fills.
+    """A KV cache in TurboQuant codes, for `generate(cache=...)`, once `past_key_values`. It grows as it fills.
 
     `config` is that of a model with `attn_implementation="flashweld"`, and `format` is as for `flashweld.KVCache`.
     `context` is the most tokens of a sequence, by default the model's `max_position_embeddings`.

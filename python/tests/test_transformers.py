@@ -1,4 +1,5 @@
 import copy
+import inspect
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from reference import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Newer releases have renamed the argument.
+CACHE = "cache" if "cache" in inspect.signature(transformers.LlamaModel.forward).parameters else "past_key_values"
 SIZES = {"vocab_size": 100, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 64}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "eos_token_id": None}
 SIZES |= {"bos_token_id": None, "initializer_range": 0.1}
@@ -75,7 +78,7 @@ def test_an_encoder_decoder_with_a_position_bias_has_the_plain_logits():
 def test_the_compressed_cache_follows_padding_and_windows(device, family):
     (ours, theirs), batch = tiny_pair(family, device), padded_batch(device, 125)
     cache = CompressedCache(ours.config, "f16", context=256)
-    found = generated_logits(ours, batch, past_key_values=cache)
+    found = generated_logits(ours, batch, **{CACHE: cache})
     assert_close(found, generated_logits(theirs, batch), tolerance=5e-3)
     assert cache.get_seq_length() == 125 + 7
 
@@ -83,7 +86,7 @@ def test_the_compressed_cache_follows_padding_and_windows(device, family):
 def test_the_compressed_cache_follows_beams(device):
     (ours, theirs), batch = tiny_pair("llama", device), padded_batch(device, 60)
     options = {"num_beams": 2, "max_new_tokens": 8, "return_dict_in_generate": True, "output_scores": True}
-    found = ours.generate(**batch, **options, past_key_values=CompressedCache(ours.config, "f16"))
+    found = ours.generate(**batch, **options, **{CACHE: CompressedCache(ours.config, "f16")})
     expected = theirs.generate(**batch, **options)
     assert torch.equal(found.sequences, expected.sequences)
     assert_close(found.sequences_scores, expected.sequences_scores, tolerance=1e-3)
@@ -94,9 +97,9 @@ def test_the_compressed_cache_grows_and_is_cropped(device):
     (ours, theirs), ids = tiny_pair("llama", device), torch.randint(100, (1, 400), device=device)
     cache = CompressedCache(ours.config, "tq8")
     for start in range(0, 400, 100):
-        ours(ids[:, start : start + 100], past_key_values=cache)
+        ours(ids[:, start : start + 100], **{CACHE: cache})
     cache.crop(-10)
-    assert_close(ours(ids[:, -10:], past_key_values=cache).logits, theirs(ids).logits[:, -10:], tolerance=0.03)
+    assert_close(ours(ids[:, -10:], **{CACHE: cache}).logits, theirs(ids).logits[:, -10:], tolerance=0.03)
 
 
 @torch.no_grad()
@@ -105,9 +108,9 @@ def test_what_cannot_be_done_is_refused():
     with pytest.raises(ValueError, match="needs attn_implementation"):
         CompressedCache(theirs.config)
     with pytest.raises(RuntimeError, match="hands its keys unchanged"):
-        theirs.generate(ids, past_key_values=CompressedCache(ours.config), max_new_tokens=2)
+        theirs.generate(ids, **{CACHE: CompressedCache(ours.config)}, max_new_tokens=2)
     with pytest.raises(NotImplementedError, match="causal mask"):
-        ours(ids, torch.ones(1, 1, 4, 4, dtype=torch.bool), past_key_values=CompressedCache(ours.config))
+        ours(ids, torch.ones(1, 1, 4, 4, dtype=torch.bool), **{CACHE: CompressedCache(ours.config)})
     with pytest.raises(NotImplementedError, match="output_attentions"):
         ours(ids, output_attentions=True)
 
@@ -144,7 +147,7 @@ def test_layers_that_share_keys_have_the_plain_logits():
 def test_the_compressed_cache_refuses_a_second_use_of_its_keys(family):
     ours, ids = tiny_pair(family, "cpu")[0], torch.ones(1, 4, dtype=torch.long)
     with pytest.raises(NotImplementedError, match="attends twice"):
-        ours.generate(ids, past_key_values=CompressedCache(ours.config), max_new_tokens=2)
+        ours.generate(ids, **{CACHE: CompressedCache(ours.config)}, max_new_tokens=2)
 
 
 def smol(attention):
@@ -166,7 +169,7 @@ def test_smollm2_gives_sdpa_s_greedy_text():
 
     ours, expected = smol("flashweld"), texts(smol("sdpa"))
     assert texts(ours) == expected
-    assert texts(ours, past_key_values=CompressedCache(ours.config, "tq8")) == expected
+    assert texts(ours, **{CACHE: CompressedCache(ours.config, "tq8")}) == expected
 
 
 @pytest.mark.hub
