@@ -1,6 +1,7 @@
 """Chooses between PyTorch and NumPy. PyTorch is imported at once if it is there, as no trace could do that later."""
 
 import importlib.util
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,8 @@ else:
 
     class Module:
         """What a layer needs of `torch.nn.Module`."""
+
+        _buffers: Mapping[str, Any] = {}
 
         def register_buffer(self, name: str, array: Any) -> None:
             setattr(self, name, array)

@@ -223,6 +223,7 @@ FORWARD = registered(
         takes=_takes,
         blanks={"lse": -math.inf},
         skips_rows=_is_packed,
+        recorded=lambda options: options._replace(log_sum_exp=True),
         saved=lambda inputs, outputs: (*outputs, *inputs),
         gradients=_gradients,
     )
@@ -261,8 +262,6 @@ def attend(
         if library.needs_gradient([options.scale]):
             raise NotImplementedError("the scale has no gradient: multiply the queries by it instead")
         options = options._replace(scale=float(options.scale))
-    if not options.log_sum_exp and library.needs_gradient((query, key, value, mask, sinks, slopes)):
-        options = Options(*options[:-3], True)
     if mask is None and sinks is None and slopes is None and options.dropout is None and not indices:
         return library.run(FORWARD, (query, key, value), options)
     seed = None

@@ -147,7 +147,7 @@ class KVCache:
         return result
 
     def _stream(self) -> int:
-        stream, zeros = self._library.stream(self._like)
+        _, stream, zeros = self._library.queue(self._like)
         if zeros is not None:
             raise RuntimeError("of a KVCache's methods, only `attend` can be captured in a CUDA graph")
         return stream
@@ -171,7 +171,7 @@ class KVCache:
         like, scratch_bytes = inputs[0], self._scratch_bytes
         output = library.allocate(like, Operand.dense(rows[0], "float32"))
         scratch = library.allocate(like, Operand.dense([max(scratch_bytes, 1)], "uint8"))
-        stream, zeros = library.stream(like)
+        _, stream, zeros = library.queue(like)
         if zeros is not None:
             if self._rows[1] > DECODE_TOKENS:
                 raise RuntimeError(f"a step of more than {DECODE_TOKENS} tokens cannot be captured in a CUDA graph")

@@ -193,7 +193,7 @@ def flash_attn_with_kvcache(
     elif cache_batch_idx is not None:
         _check_within(library, "cache_batch_idx", cache_batch_idx, k_cache.shape[0] - 1, "`k_cache`")
         table = cache_batch_idx[:, None]
-    else:
+    elif k_cache.shape[0] != batch or v_cache.shape[0] != batch:
         k_cache, v_cache = k_cache[:batch], v_cache[:batch]
 
     if k is not None:

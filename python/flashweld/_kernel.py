@@ -69,6 +69,8 @@ class Kernel:
     blanks: Mapping[str, float] = field(default_factory=dict)
     """What an output holds where nothing is computed, if that is not 0."""
     skips_rows: Callable[[Operands], bool] = lambda operands: False
+    recorded: Callable[[Any], Any] = lambda options: options
+    """The options of a call that autograd records, which may ask for outputs that only `gradients` sees."""
     saved: Callable[[Sequence[Any], Sequence[Any]], Sequence[Any]] = lambda inputs, outputs: ()
     """Picks what `gradients` needs."""
     gradients: GradientRule | None = None

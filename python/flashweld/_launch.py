@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from . import _native
 from ._kernel import Kernel, Operand
 
 KEPT_PLANS = 1024
-MOST_ALIGNMENT = 16
+MOST_ALIGNMENT = _native.MOST_ALIGNMENT
 
 Layout = tuple[Sequence[int], Sequence[int], Any, Any, int]
 """An array's shape, strides, type and device, and its address modulo `MOST_ALIGNMENT`, which is odd if its memory
@@ -28,7 +28,7 @@ class Library(Hashable, Protocol):
     functions: Any
     DTYPES: dict[str, Any]
 
-    def run(self, kernel: Kernel, inputs: Sequence[Any], options: Any, /) -> Sequence[Any]:
+    def run(self, kernel: Kernel, inputs: tuple[Any, ...], options: Any, /) -> Sequence[Any]:
         """Gives the outputs, with anything for one that the call lacks. Inputs that it lacks are `None`, or cut off."""
 
     def describe(self, arrays: Sequence[Any], /) -> tuple[list[Layout | None], list[int]]:
@@ -36,14 +36,12 @@ class Library(Hashable, Protocol):
 
     def address(self, array: Any, /) -> int: ...
     def threads(self) -> int | None: ...
-    def stream(self, like: Any, /) -> tuple[int, Any]:
-        """The current stream, and zeros for the counters if it is capturing a graph."""
+    def queue(self, like: Any, /) -> tuple[Callable[..., Any], int, Any]:
+        """What makes a real array of a shape, strides and one of `DTYPES` where no tracer needs to see it, the current
+        stream, and zeros for the counters if that is capturing a graph."""
 
     def dtype_name(self, dtype: Any, /) -> str: ...
     def allocate(self, like: Any, operand: Operand, fill: float | None = None, /) -> Any: ...
-    def allocator(self, like: Any, /) -> Callable[..., Any]:
-        """What makes a real array of a shape, strides and one of `DTYPES`, where no tracer needs to see it."""
-
     def copy(self, array: Any, /) -> Any: ...
     def cast(self, array: Any, dtype: str, /) -> Any: ...
     def arange(self, like: Any, count: int, /) -> Any: ...
@@ -82,19 +80,15 @@ def open_device(name: str, threads: int | None) -> _native.Device:
     return device
 
 
-class _Prepared(NamedTuple):
-    copied: Sequence[int]
-    """The inputs that must be copied first."""
-    outputs: Sequence[Any]
-    """The allocator's arguments for each, or `None`."""
-    blanks: Sequence[tuple[Operand | None, float]]
-    """Stands for `outputs` if the kernel may leave some of them unwritten."""
-    plan: _native.Plan | None
-    scratch: Any
+Launch = Callable[[Sequence[Any], list[int]], list[Any]]
+"""Takes the inputs and the addresses that `describe` gave, and gives the outputs."""
+
+shortcuts: dict[Hashable, Any] = {}
+"""Where a library may keep what `prepare` gave it, under a key that it can make sooner than the layouts."""
 
 
 @functools.lru_cache(KEPT_PLANS)
-def _prepare(library: Library, kernel: Kernel, options: Any, threads: int | None, *layouts: Layout | None) -> _Prepared:
+def prepare(library: Library, kernel: Kernel, options: Any, threads: int | None, *layouts: Layout | None) -> Launch:
     for name, option in zip(options._fields, options, strict=True):
         # A tensor is hashed by its identity, so its plan would outlive its value.
         if not (option is None or isinstance(option, str | Real | np.bool_)):
@@ -107,12 +101,14 @@ def _prepare(library: Library, kernel: Kernel, options: Any, threads: int | None
             raise ValueError(f"`{name}` is on {other}, but `{kernel.inputs[0]}` is on {place}")
     outputs = kernel.results(inputs, options)
     operands = {**inputs, **outputs}
-    is_empty = any(0 in operand.shape for operand in operands.values())
-    is_filled = is_empty or kernel.skips_rows(inputs)
-    blanks = [(outputs.get(name), kernel.blanks.get(name, 0)) for name in kernel.outputs] if is_filled else []
-    if is_empty:
-        return _Prepared((), (), blanks, None, None)
+    results = [outputs.get(name) for name in kernel.outputs]
+    blanks = [(result, kernel.blanks.get(name, 0)) for name, result in zip(kernel.outputs, results, strict=True)]
 
+    def blank(arrays: Sequence[Any]) -> list[Any]:
+        return [result and library.allocate(arrays[0], result, fill) for result, fill in blanks]
+
+    if any(0 in operand.shape for operand in operands.values()):
+        return lambda arrays, addresses: blank(arrays)
     device = open_device(place, threads)
 
     def is_readable(name: str) -> bool:
@@ -124,38 +120,56 @@ def _prepare(library: Library, kernel: Kernel, options: Any, threads: int | None
     operands |= copies
     lengths = [operands[name].span() if name in operands else 0 for name in kernel.inputs + kernel.outputs]
     plan = kernel.plan(device, lengths, operands, options)
-    results = [at and (at.shape, at.strides, library.DTYPES[at.dtype]) for at in map(outputs.get, kernel.outputs)]
+    run = _launcher(library, plan, results, blank if kernel.skips_rows(inputs) else None)
+
+    def copy_and_run(arrays: Sequence[Any], _: list[int]) -> list[Any]:
+        named = zip(kernel.inputs, arrays, strict=False)
+        arrays = [library.copy(array) if name in copies else array for name, array in named]
+        return run(arrays, library.describe(arrays)[1])
+
+    return copy_and_run if copies else run
+
+
+def _launcher(
+    library: Library,
+    plan: _native.Plan,
+    results: Sequence[Operand | None],
+    blank: Callable[[Sequence[Any]], list[Any]] | None,
+) -> Launch:
+    """`blank` makes the outputs if the kernel may leave some of their elements unwritten."""
+    address, enqueue = library.address, plan.run
+    layouts = [result and (result.shape, result.strides, library.DTYPES[result.dtype]) for result in results]
     scratch = ((plan.scratch_bytes,), (1,), library.DTYPES["uint8"]) if plan.scratch_bytes else None
-    return _Prepared([kernel.inputs.index(name) for name in copies], results, blanks, plan, scratch)
+
+    def run(arrays: Sequence[Any], addresses: list[int]) -> list[Any]:
+        allocate, stream, zeros = library.queue(arrays[0])
+        if blank:
+            outputs = blank(arrays)
+            addresses += [address(output) for output in outputs if output is not None]
+        else:
+            outputs = []
+            for layout in layouts:
+                outputs.append(output := layout and allocate(*layout))
+                if layout:
+                    addresses.append(address(output))
+        room = scratch and allocate(*scratch)
+        enqueue((stream, None if zeros is None else address(zeros), scratch and address(room)), addresses)
+        return outputs
+
+    return run
 
 
 def launch(library: Library, kernel: Kernel, inputs: Sequence[Any], options: Hashable) -> list[Any]:
     """Runs a kernel on real arrays, on their device's current stream."""
     layouts, addresses = library.describe(inputs)
-    copied, results, blanks, plan, scratch = _prepare(library, kernel, options, library.threads(), *layouts)
-    if copied:
-        inputs = [library.copy(array) if index in copied else array for index, array in enumerate(inputs)]
-        addresses = library.describe(inputs)[1]
-    address, like = library.address, inputs[0]
-    allocate = library.allocator(like)
-    if blanks:
-        outputs = [operand and library.allocate(like, operand, fill) for operand, fill in blanks]
-    else:
-        outputs = [result and allocate(*result) for result in results]
-    if plan is not None:
-        for output in outputs:
-            if output is not None:
-                addresses.append(address(output))
-        stream, zeros = library.stream(like)
-        room = scratch and allocate(*scratch)
-        plan.run((stream, None if zeros is None else address(zeros), scratch and address(room)), addresses)
-    return outputs
+    return prepare(library, kernel, options, library.threads(), *layouts)(inputs, addresses)
 
 
 def _forget_devices() -> None:
     """A forked child has none of its parent's threads, and cannot use its GPUs."""
-    for cache in (_prepare, _open_cpu, open_gpu):
+    for cache in (prepare, _open_cpu, open_gpu):
         cache.cache_clear()
+    shortcuts.clear()
 
 
 if hasattr(os, "register_at_fork"):

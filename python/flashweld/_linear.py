@@ -13,6 +13,7 @@ from ._projection import MATRICES, PROJECT, Options, dequantize
 
 FLOAT_TYPES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 DEFAULT_TYPE = "Q8_0"
+OPERANDS = (*MATRICES, "norm", "bias", "turns")
 
 
 class _Stored(NamedTuple):
@@ -78,7 +79,7 @@ class _Projection(Module):
         sources = [(matrix[:3], _memory(matrix.contents)) for matrix in matrices]
         _native.pack(self.options, sources, [_memory(array) for array in packed])
         device = getattr(next(iter(weights.values())), "device", "cpu")
-        for name in (*MATRICES, "norm", "bias", "turns", "packing"):
+        for name in (*OPERANDS, "packing"):
             self.register_buffer(name, None)
         for name, array in zip(MATRICES, packed, strict=False):
             setattr(self, name, _arrays.torch.from_numpy(array).to(device) if HAS_TORCH else array)
@@ -107,15 +108,20 @@ class _Projection(Module):
         own_dtype = library.dtype_name(input.dtype)
         expect_floats("input", own_dtype)
         dtype, count = library.autocast_dtype(input) or own_dtype, 3 if self.options.head_dim else 1
-        kept = [getattr(self, name) for name in (*MATRICES, "norm", "bias", "turns")]
+        # A module finds a buffer only after a failed lookup, which is slow.
+        buffers = self._buffers
+        kept: list[Any] = [buffers[name] if name in buffers else getattr(self, name) for name in OPERANDS]
         if HAS_TORCH and library is _numpy:
             kept = [None if tensor is None else tensor.numpy() for tensor in kept]
-        norm, bias = (None if vector is None else library.cast(vector, "float32") for vector in kept[3:5])
+        first, second, third, norm, bias, turns = kept
+        norm = None if norm is None else library.cast(norm, "float32")
+        bias = None if bias is None else library.cast(bias, "float32")
         # Only the QKV kernel adds a bias itself.
-        inputs = library.cast(input, "float32"), *kept[:3], norm, bias if count == 3 else None, kept[5], positions
-        outputs = list(library.run(PROJECT, inputs, Options(*self.options[:-1], dtype))[:count])
+        own_bias = bias if count == 3 else None
+        inputs = library.cast(input, "float32"), first, second, third, norm, own_bias, turns, positions
+        outputs = library.run(PROJECT, inputs, Options(*self.options[:-1], dtype))[:count]
         if bias is not None and count == 1:
-            outputs[0] = outputs[0] + bias
+            outputs = [outputs[0] + bias]
         return [library.cast(output, dtype) for output in outputs]
 
 

@@ -4,6 +4,7 @@ from typing import TypeAlias, final
 
 from . import _attention, _model, _projection
 
+MOST_ALIGNMENT: int
 RESIDENT_BYTES: int
 VERSION: str
 
@@ -22,6 +23,11 @@ class Device:
     def cuda(ordinal: int) -> Device | None: ...
     @property
     def alignment(self) -> int: ...
+
+@final
+class LayoutReader:
+    def __new__(cls, types: abc.Sequence[type], exchange: object | None) -> LayoutReader: ...
+    def read(self, tensors: tuple[object, ...]) -> tuple[bytes, list[int], bool] | None: ...
 
 @final
 class Plan:

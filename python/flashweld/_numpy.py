@@ -16,7 +16,7 @@ DTYPES = {name: name for name in ELEMENT_BYTES}
 _library: Library = sys.modules[__name__]
 
 
-def run(kernel: Kernel, inputs: Sequence[Any], options: Any) -> Sequence[Any]:
+def run(kernel: Kernel, inputs: tuple[Any, ...], options: Any) -> Sequence[Any]:
     for name, array in zip(kernel.inputs, inputs, strict=False):
         if array is not None and not isinstance(array, np.ndarray):
             raise TypeError(f"`{name}` must be a NumPy array, as `{kernel.inputs[0]}` is, not {type(array).__name__}")
@@ -42,8 +42,8 @@ def threads() -> int | None:
     return None
 
 
-def stream(like: Any) -> tuple[int, Any]:
-    return 0, None
+def queue(like: Any) -> tuple[Callable[..., Any], int, Any]:
+    return lambda *operand: allocate(like, Operand(*operand)), 0, None
 
 
 def dtype_name(dtype: Any) -> str:
@@ -57,10 +57,6 @@ def allocate(like: Any, operand: Operand, fill: float | None = None) -> Any:
     if fill is not None:
         array.fill(fill)
     return array
-
-
-def allocator(like: Any) -> Callable[..., Any]:
-    return lambda *operand: allocate(like, Operand(*operand))
 
 
 def copy(array: Any) -> Any:

@@ -5,15 +5,15 @@ compiler, a tracer, a tensor subclass or a dispatch mode.
 """
 
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
 from . import _native
 from ._kernel import ELEMENT_BYTES, Kernel, Operand
-from ._launch import MOST_ALIGNMENT, Layout, Library, launch
+from ._launch import KEPT_PLANS, MOST_ALIGNMENT, Launch, Layout, Library, launch, prepare, shortcuts
 
 functions: Any = torch
 _library: Library = sys.modules[__name__]
@@ -33,6 +33,17 @@ _SCHEMA_TYPES = {
 
 address = torch.Tensor.data_ptr
 threads = torch.get_num_threads
+_read = _native.LayoutReader(_PLAIN, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)).read
+
+
+class _Call(NamedTuple):
+    """What eager calls with the same options and layouts share."""
+
+    kernel: Kernel
+    options: Any
+    start: Launch
+    hidden: tuple[None, ...]
+    """Stands for all outputs but the first, if the caller did not ask for them. Autograd need not track those."""
 
 
 def is_watched() -> bool:
@@ -44,26 +55,43 @@ def is_watched() -> bool:
     )
 
 
-def run(kernel: Kernel, inputs: Sequence[Any], options: Any) -> Sequence[Any]:
-    is_plain, has_gradient = not is_watched(), False
-    for tensor in inputs:
-        if tensor is not None:
-            if type(tensor) not in _PLAIN:
-                _require_tensors(kernel, inputs)
-                is_plain = False
-            has_gradient = has_gradient or tensor.requires_grad
+def run(kernel: Kernel, inputs: tuple[Any, ...], options: Any) -> Sequence[Any]:
     if forward_ad._current_level >= 0:
         _refuse_tangents(kernel, inputs)
-    outputs: Sequence[Any]
-    if not is_plain or inputs[0].is_meta:
-        missing = [None] * (len(kernel.inputs) - len(inputs))
-        outputs = getattr(torch.ops.flashweld, kernel.name).default(*inputs, *missing, *options)
-        outputs = outputs if len(kernel.outputs) > 1 else [outputs]
-    elif has_gradient and torch.is_grad_enabled():
-        outputs = _apply(kernel, options, *inputs)
-    else:
-        outputs = launch(_library, kernel, inputs, options)
+    reading = None if is_watched() else _read(inputs) or _read_attributes(inputs)
+    if reading is None:
+        return _dispatch(kernel, inputs, options)
+    layouts, addresses, has_gradient = reading
+    is_recorded = has_gradient and torch.is_grad_enabled()
+    key = kernel, options, is_recorded, threads(), layouts
+    if (call := shortcuts.get(key)) is None:
+        if len(shortcuts) >= KEPT_PLANS:
+            shortcuts.clear()
+        call = shortcuts[key] = _prepare_call(kernel, inputs, options, is_recorded)
+    outputs: Sequence[Any] = _apply((call, addresses), *inputs) if is_recorded else call.start(inputs, addresses)
     return outputs
+
+
+def _read_attributes(inputs: Sequence[Any]) -> tuple[Hashable, list[int], bool] | None:
+    """`_read` where DLPack does not serve, as before PyTorch 2.10. It has no reading of what needs the dispatcher."""
+    if any(tensor is not None and type(tensor) not in _PLAIN for tensor in inputs) or inputs[0].is_meta:
+        return None
+    layouts, addresses = describe(inputs)
+    return tuple(layouts), addresses, needs_gradient(inputs)
+
+
+def _prepare_call(kernel: Kernel, inputs: Sequence[Any], asked: Any, is_recorded: bool) -> _Call:
+    options = kernel.recorded(asked) if is_recorded else asked
+    start = prepare(_library, kernel, options, threads(), *describe(inputs)[0])
+    return _Call(kernel, options, start, () if options == asked else (None,) * len(kernel.outputs[1:]))
+
+
+def _dispatch(kernel: Kernel, inputs: Sequence[Any], options: Any) -> Sequence[Any]:
+    _require_tensors(kernel, inputs)
+    missing = [None] * (len(kernel.inputs) - len(inputs))
+    options = kernel.recorded(options) if needs_gradient(inputs) else options
+    outputs = getattr(torch.ops.flashweld, kernel.name).default(*inputs, *missing, *options)
+    return outputs if len(kernel.outputs) > 1 else [outputs]
 
 
 def _require_tensors(kernel: Kernel, inputs: Sequence[Any]) -> None:
@@ -74,7 +102,7 @@ def _require_tensors(kernel: Kernel, inputs: Sequence[Any]) -> None:
 
 def _refuse_tangents(kernel: Kernel, inputs: Sequence[Any]) -> None:
     for name, tensor in zip(kernel.inputs, inputs, strict=False):
-        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+        if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"`{name}` has a tangent, and flashweld has no forward-mode derivatives")
 
 
@@ -91,13 +119,19 @@ def describe(tensors: Sequence[Any]) -> tuple[list[Layout | None], list[int]]:
     return layouts, addresses
 
 
-def stream(like: Any) -> tuple[int, Any]:
-    if not like.is_cuda:
-        return 0, None
+def queue(like: Any) -> tuple[Callable[..., Any], int, Any]:
+    """The allocators are those of the code of `torch.compile`, which take a third of the time."""
+    if (ordinal := like.get_device()) < 0:
+        return _guards._empty_strided_cpu, 0, None
+    if ordinal != _internal._cuda_getDevice():
+        # That allocator and the test for a capture know only the current device.
+        with torch.cuda.device(ordinal):
+            _, stream, zeros = queue(like)
+        return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype), stream, zeros
     # Graphs that were captured on one stream may be replayed on several at once, so they share no counters.
     is_capturing = _internal._cuda_isCurrentStreamCapturing()
     zeros = like.new_zeros(_native.RESIDENT_BYTES, dtype=torch.uint8) if is_capturing else None
-    return _internal._cuda_getCurrentRawStream(like.get_device()), zeros
+    return _guards._empty_strided_cuda, _internal._cuda_getCurrentRawStream(ordinal), zeros
 
 
 def dtype_name(dtype: Any) -> str:
@@ -110,24 +144,12 @@ def allocate(like: Any, operand: Operand, fill: float | None = None) -> Any:
     return tensor if fill is None else tensor.fill_(fill)
 
 
-def allocator(like: Any) -> Callable[..., Any]:
-    """That of the code of `torch.compile`, which takes a third of the time."""
-    allocate: Callable[..., Any]
-    if like.is_cuda and like.get_device() == _internal._cuda_getDevice():
-        allocate = _guards._empty_strided_cuda
-    elif like.is_cpu:
-        allocate = _guards._empty_strided_cpu
-    else:
-        return lambda shape, strides, dtype: like.new_empty_strided(shape, strides, dtype=dtype)
-    return allocate
-
-
 def copy(tensor: Any) -> Any:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def cast(tensor: Any, dtype: str) -> Any:
-    return tensor if tensor.dtype == DTYPES[dtype] else tensor.to(DTYPES[dtype])
+    return tensor if tensor.dtype == DTYPES[dtype] else tensor.to(dtype=DTYPES[dtype])
 
 
 def arange(like: Any, count: int) -> Any:
@@ -163,31 +185,30 @@ def _remember(context: Any, kernel: Kernel, inputs: Sequence[Any], options: Any,
     context.set_materialize_grads(False)
 
 
-def _gradients(context: Any, needs: Sequence[bool], upstream: Sequence[Any]) -> list[Any]:
+def _gradients(context: Any, needs: Sequence[bool], upstream: Sequence[Any]) -> Sequence[Any]:
     kernel, options = context.call
     if kernel.gradients is None:
         raise NotImplementedError(f"flashweld's {kernel.name} has no gradient")
-    gradients: list[Any] = [None] * len(needs)
-    if upstream[0] is not None or any(gradient is not None for gradient in upstream):
-        found = kernel.gradients(context.saved_tensors, upstream, needs, options, run)
-        for index, is_needed in enumerate(needs):
-            if is_needed:
-                if index >= len(found):
-                    raise NotImplementedError(f"flashweld's {kernel.name} has no gradient for `{kernel.inputs[index]}`")
-                gradients[index] = found[index]
-    return gradients
+    if upstream[0] is None and all(gradient is None for gradient in upstream):
+        return [None] * len(needs)
+    found = kernel.gradients(context.saved_tensors, upstream, needs, options, run)
+    if True in needs[len(found) :]:
+        name = kernel.inputs[needs.index(True, len(found))]
+        raise NotImplementedError(f"flashweld's {kernel.name} has no gradient for `{name}`")
+    return [found[index] if is_needed else None for index, is_needed in enumerate(needs)]
 
 
 class _Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, kernel: Kernel, options: Any, *inputs: Any) -> tuple[Any, ...]:
-        outputs = launch(_library, kernel, inputs, options)
+    def forward(context: Any, placed: tuple[_Call, list[int]], *inputs: Any) -> tuple[Any, ...]:
+        (kernel, options, start, hidden), addresses = placed
+        outputs = start(inputs, addresses)
         _remember(context, kernel, inputs, options, outputs)
-        return tuple(outputs)
+        return (outputs[0], *hidden) if hidden else tuple(outputs)
 
     @staticmethod
     def backward(context: Any, *upstream: Any) -> tuple[Any, ...]:
-        return None, None, *_gradients(context, context.needs_input_grad[2:], upstream)
+        return None, *_gradients(context, context.needs_input_grad[1:], upstream)
 
 
 # What `Function.apply` adds to this is for functorch, which takes the op instead.

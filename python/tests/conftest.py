@@ -39,9 +39,13 @@ def fresh_compiler_cache(tmp_path_factory):
 @pytest.fixture
 def poisoned(monkeypatch):
     """Fills new tensors with NaN, so that an element which no kernel writes is noticed."""
-    allocator = _torch.allocator
+    queue = _torch.queue
 
     def poison(tensor):
         return tensor.fill_(torch.nan if tensor.is_floating_point() else 0xFF)
 
-    monkeypatch.setattr(_torch, "allocator", lambda like: lambda *operand: poison(allocator(like)(*operand)))
+    def poisoning_queue(like):
+        allocate, *rest = queue(like)
+        return lambda *operand: poison(allocate(*operand)), *rest
+
+    monkeypatch.setattr(_torch, "queue", poisoning_queue)

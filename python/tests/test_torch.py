@@ -6,7 +6,7 @@ import flashweld
 import pytest
 import reference
 import torch
-from flashweld import flash_attn_func, scaled_dot_product_attention
+from flashweld import _native, _torch, flash_attn_func, scaled_dot_product_attention
 from reference import assert_close, random, usual_dtype
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -138,6 +138,33 @@ def test_derivatives_that_do_not_exist_raise():
         flash_attn_func(*[x.detach()] * 3, alibi_slopes=torch.ones(2, requires_grad=True)).sum().backward()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         flash_attn_func(forward_ad.make_dual(x.detach(), x.detach()), x, x)
+
+
+@pytest.mark.parametrize("has_dlpack", [True, False])
+def test_calls_that_differ_in_one_thing_do_not_share_a_launch(device, has_dlpack, monkeypatch):
+    if has_dlpack:
+        assert _torch._read((torch.zeros(1, device=device), None))
+    else:
+        monkeypatch.setattr(_torch, "_read", _native.LayoutReader([torch.Tensor], None).read)
+    memory = torch.randn(2 * 2 * 64 + 1, device=device, dtype=torch.float16)
+    x = memory[:-1].view(1, 2, 2, 64)
+    shifted = memory[1:].view(x.shape)
+    for v in (x, x.transpose(1, 2), shifted, x._neg_view(), x.bfloat16(), x.clone().requires_grad_(), x[..., :32]):
+        q = x.to(v.dtype)
+        found = flash_attn_func(q, q, v)
+        assert found.requires_grad == v.requires_grad
+        assert_close(found, reference.attention(q, q, v)[0])
+    with pytest.raises(ValueError, match="`key` is on meta"):
+        flash_attn_func(x, x.to("meta"), x)
+    assert flash_attn_func(*[x.to("meta")] * 3).is_meta
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_tensors_without_strides_raise():
+    x = torch.zeros(2, 3, 2, 8)
+    for odd in (x.to_sparse(), torch.nested.nested_tensor(list(x))):
+        with pytest.raises(RuntimeError):
+            flash_attn_func(x, odd, x)
 
 
 def test_a_tensor_whose_storage_was_freed_is_refused():

@@ -7,6 +7,7 @@ mod attention;
 mod cache;
 mod device;
 mod error;
+mod layouts;
 mod model;
 mod plan;
 mod projection;
@@ -21,10 +22,13 @@ mod _native {
         cache::{Cache, Sequence},
         device::{Device, search_for_nvrtc},
         error::CacheFullError,
+        layouts::LayoutReader,
         model::Model,
         plan::Plan,
         projection::{pack, packed_bytes, plan_dequantize, plan_projection, rope_turns},
     };
+    #[pymodule_export]
+    const MOST_ALIGNMENT: u64 = super::layouts::MOST_ALIGNMENT;
     #[pymodule_export]
     const RESIDENT_BYTES: usize = super::device::RESIDENT_BYTES;
     #[pymodule_export]
