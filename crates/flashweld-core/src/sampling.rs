@@ -47,6 +47,7 @@ pub const MIX_MULTIPLIERS: [u32; 2] = [0x85EB_CA6B, 0xC2B2_AE35];
 pub const MIX_INCREMENT: u32 = 0x9E37_79B9;
 
 /// A bijection of `u32` in which every input bit affects every output bit.
+#[inline(always)]
 pub const fn mix(value: u32) -> u32 {
     let mut bits = value.wrapping_add(MIX_INCREMENT);
     bits = (bits ^ (bits >> 16)).wrapping_mul(MIX_MULTIPLIERS[0]);
@@ -61,6 +62,11 @@ pub const fn draw_key(key: u32, seed: u32, counter: u32) -> u32 {
 
 /// Gumbel noise, from -2.9 to 16.7. The draw is the kept token with the largest `logit / temperature + noise`.
 pub fn gumbel(draw_key: u32, token: u32) -> f32 {
-    let uniform = ((mix(mix(token) ^ draw_key) >> 9) as f32 + 0.5) / (1 << 23) as f32;
-    -(-uniform.ln()).ln()
+    -(-uniform(draw_key, token).ln()).ln()
+}
+
+/// The number between 0 and 1 that [`gumbel`] is made from.
+#[inline(always)]
+pub fn uniform(draw_key: u32, token: u32) -> f32 {
+    ((mix(mix(token) ^ draw_key) >> 9) as f32 + 0.5) / (1 << 23) as f32
 }

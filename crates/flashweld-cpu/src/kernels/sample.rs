@@ -1,8 +1,8 @@
-//! Draws tokens. Each filter comes down to a floor under the logits, which selection finds without a sort.
+//! Draws tokens. Each filter comes down to a floor under the logits, and none needs a sort.
 
 use flashweld_core::{
     operand::{Operands, Role},
-    sampling::{Sampling, draw_key, gumbel},
+    sampling::{Sampling, draw_key, gumbel, uniform},
 };
 
 use super::{
@@ -11,11 +11,13 @@ use super::{
 };
 use crate::{
     pool::Pool,
-    simd::{LANES, Simd},
+    simd::{LANES, Simd, padded},
 };
 
 /// No [`gumbel`] noise is larger.
 const MAX_NOISE: f32 = 16.7;
+/// Far more than the rounding of a score.
+const SCORE_MARGIN: f32 = 1e-3;
 /// The logits that are searched one by one only if their largest matters.
 const RUN: usize = 16 * LANES;
 
@@ -30,8 +32,8 @@ pub(super) struct Sample<S> {
 
 impl<S: Simd> Sample<S> {
     fn slot_len(&self) -> usize {
-        let Sampling { temperature, top_k, top_p, .. } = self.sampling;
-        if temperature > 0.0 && (top_k > 0 || top_p < 1.0) { self.vocabulary } else { 0 }
+        let Sampling { temperature, top_k, .. } = self.sampling;
+        if temperature > 0.0 && top_k > 0 { self.vocabulary } else { 0 }
     }
 
     #[inline(always)]
@@ -42,25 +44,58 @@ impl<S: Simd> Sample<S> {
         if temperature == 0.0 {
             return likeliest as u32;
         }
-        let mut floor = f32::MIN;
-        if (1..logits.len()).contains(&(top_k as usize)) {
-            floor = self.top_k_floor(logits, room);
-        }
-        if top_p < 1.0 {
-            floor = self.top_p_floor(logits, floor, top, room);
-        }
-        floor = floor.max(top + temperature * min_p.ln());
-
-        let (mut best, mut best_score) = (likeliest, gumbel(key, likeliest as u32));
-        floor = floor.max(top + temperature * (best_score - MAX_NOISE));
-        self.for_each_from(logits, floor, |token, logit| {
-            let score = (logit - top) / temperature + gumbel(key, token as u32);
-            if score > best_score || score == best_score && token < best {
-                (best, best_score) = (token, score);
+        let has_top_k = (1..logits.len()).contains(&(top_k as usize));
+        let top_k_floor = if has_top_k { self.top_k_floor(logits, room) } else { f32::MIN };
+        let mut winner = self.winner(logits, likeliest, key, top_k_floor.max(top + temperature * min_p.ln()));
+        if top_p < 1.0 && logits[winner] < top {
+            // A winner that top-p keeps also wins among those kept. Any other rules out all that are no likelier, so
+            // there are about 1 - ln(top_p) rounds.
+            let kept = f64::from(top_p) * self.mass(logits, top_k_floor, top);
+            while self.mass(logits, logits[winner].next_up(), top) >= kept {
+                winner = self.winner(logits, likeliest, key, logits[winner].next_up());
             }
-            floor
-        });
-        best as u32
+        }
+        winner as u32
+    }
+
+    /// The token from `floor` up with the best score, which is its noise plus its logit's [`Self::exponent`].
+    #[inline(always)]
+    fn winner(&self, logits: &[f32], likeliest: usize, key: u32, floor: f32) -> usize {
+        let (simd, top, temperature) = (self.simd, logits[likeliest], self.sampling.temperature);
+        let (mut best, mut best_score) = (likeliest, gumbel(key, likeliest as u32));
+        for (index, run) in logits.chunks(RUN).enumerate() {
+            if self.largest(run) < floor.max(top + temperature * (best_score - MAX_NOISE)) {
+                continue;
+            }
+            for (first, logits) in (index * RUN..).step_by(LANES).zip(run.chunks(LANES)) {
+                // The noise is at most -ln(1 - uniform), which rules out nearly every token without a logarithm.
+                let mut tails = [0.0; LANES];
+                for (lane, tail) in tails.iter_mut().enumerate() {
+                    *tail = 1.0 - uniform(key, first as u32 + lane as u32);
+                }
+                let lead = simd.sub(self.exponent(logits, floor, top), simd.splat(best_score - SCORE_MARGIN));
+                if simd.largest(simd.sub(simd.exp(lead), simd.load(&tails))) < 0.0 {
+                    continue;
+                }
+                for (token, &logit) in (first..).zip(logits).filter(|&(_, &logit)| logit >= floor) {
+                    let score = (logit - top) / temperature + gumbel(key, token as u32);
+                    if score > best_score || score == best_score && token < best {
+                        (best, best_score) = (token, score);
+                    }
+                }
+            }
+        }
+        best
+    }
+
+    /// The logarithms of up to 16 tokens' probabilities, in units of that of `top`. They are -∞ below `floor`.
+    #[inline(always)]
+    fn exponent(&self, logits: &[f32], floor: f32, top: f32) -> S::Floats {
+        let (simd, mut lanes) = (self.simd, padded(logits, f32::NEG_INFINITY));
+        for logit in &mut lanes {
+            *logit = if *logit < floor { f32::NEG_INFINITY } else { *logit };
+        }
+        simd.div(simd.sub(simd.load(&lanes), simd.splat(top)), simd.splat(self.sampling.temperature))
     }
 
     /// The largest, if none is NaN.
@@ -97,67 +132,39 @@ impl<S: Simd> Sample<S> {
         (start?..logits.len()).find(|&token| logits[token] == top)
     }
 
-    /// Calls `visit` with each token whose logit is at least `floor`. It returns the floor from then on.
-    #[inline(always)]
-    fn for_each_from(&self, logits: &[f32], mut floor: f32, mut visit: impl FnMut(usize, f32) -> f32) {
-        for (index, run) in logits.chunks(RUN).enumerate() {
-            if self.largest(run) < floor {
-                continue;
-            }
-            for (offset, &logit) in run.iter().enumerate() {
-                if logit >= floor {
-                    floor = visit(index * RUN + offset, logit);
-                }
-            }
-        }
-    }
-
     /// The `top_k`th largest logit. Candidates gather in `room`, and are cut back to `top_k` as they double.
     #[inline(always)]
     fn top_k_floor(&self, logits: &[f32], room: &mut [f32]) -> f32 {
         let top_k = self.sampling.top_k as usize;
         let (capacity, mut len, mut floor) = (room.len().min(2 * top_k), 0, f32::MIN);
-        self.for_each_from(logits, floor, |_, logit| {
-            room[len] = logit;
-            len += 1;
-            if len == capacity {
-                (floor, len) = (move_largest_first(&mut room[..len], top_k), top_k);
+        for run in logits.chunks(RUN) {
+            if self.largest(run) < floor {
+                continue;
             }
-            floor
-        });
+            for &logit in run {
+                if logit >= floor {
+                    room[len] = logit;
+                    len += 1;
+                    if len == capacity {
+                        (floor, len) = (move_largest_first(&mut room[..len], top_k), top_k);
+                    }
+                }
+            }
+        }
         if len < top_k { floor } else { move_largest_first(&mut room[..len], top_k) }
     }
 
-    /// The least logit of the fewest that hold `top_p` of the probability from `floor` up.
+    /// The probability of the logits from `floor` up, in units of that of `top`.
     #[inline(always)]
-    fn top_p_floor(&self, logits: &[f32], floor: f32, top: f32, room: &mut [f32]) -> f32 {
-        let mut len = 0;
-        self.for_each_from(logits, floor, |_, logit| {
-            room[len] = logit;
-            len += 1;
-            floor
-        });
-        let mut undecided = &mut room[..len];
-        let mut missing = f64::from(self.sampling.top_p) * self.mass(undecided, top);
-        while undecided.len() > 1 {
-            let middle = undecided.len() / 2;
-            move_largest_first(undecided, middle);
-            let (larger, smaller) = undecided.split_at_mut(middle);
-            let mass = self.mass(larger, top);
-            (undecided, missing) = if mass >= missing { (larger, missing) } else { (smaller, missing - mass) };
-        }
-        undecided[0]
-    }
-
-    /// The probability of some logits, in units of that of `top`.
-    #[inline(always)]
-    fn mass(&self, logits: &[f32], top: f32) -> f64 {
+    fn mass(&self, logits: &[f32], floor: f32, top: f32) -> f64 {
         let (simd, mut mass) = (self.simd, 0.0);
         for run in logits.chunks(RUN) {
+            if self.largest(run) < floor {
+                continue;
+            }
             let mut sums = simd.splat(0.0);
             for logits in run.chunks(LANES) {
-                let below = simd.sub(simd.load_padded(logits, f32::NEG_INFINITY), simd.splat(top));
-                sums = simd.add(sums, simd.exp(simd.div(below, simd.splat(self.sampling.temperature))));
+                sums = simd.add(sums, simd.exp(self.exponent(logits, floor, top)));
             }
             mass += f64::from(simd.sum(sums));
         }
