@@ -1,8 +1,9 @@
-//! Reads ggml's block formats as the words of [`crate::layout`]. A new type costs one arm of [`read_chunk`].
+//! Reads ggml's block formats as the words of [`crate::layout`]. A new type costs an arm of [`read_group`],
+//! and one of [`read_chunk_scale`] if its scales have two levels.
 
 use std::array::from_fn;
 
-use crate::{WeightType, layout::CHUNK_GROUPS};
+use crate::WeightType;
 
 const LOW_NIBBLES: u32 = 0x0F0F_0F0F;
 const LOW_PAIRS: u32 = 0x0303_0303;
@@ -15,56 +16,39 @@ pub(crate) struct Group {
     pub scales: [u16; 2],
 }
 
-/// Fills `groups` from the bytes of one row's part of a chunk, and returns its chunk scale.
+/// Group `index` of the bytes of one row's part of a chunk.
 #[inline(always)]
-pub(crate) fn read_chunk(weight_type: WeightType, bytes: &[u8], groups: &mut [Group; CHUNK_GROUPS]) -> u32 {
-    let blocks = bytes.chunks_exact(weight_type.block_bytes());
+pub(crate) fn read_group(weight_type: WeightType, bytes: &[u8], index: usize) -> Group {
+    let block = || &bytes[index * weight_type.block_bytes()..][..weight_type.block_bytes()];
     match weight_type {
         WeightType::F32 | WeightType::F16 | WeightType::BF16 => {
-            fill(groups, bytes.chunks(16), |floats| Group::new(floats, [0, 0]));
+            Group::new(&bytes[16 * index..bytes.len().min(16 * (index + 1))], [0, 0])
         }
-        WeightType::MXFP4 => fill(groups, blocks, |block| Group::new(&block[1..17], [block[0].into(), 0])),
-        WeightType::Q4_0 | WeightType::IQ4_NL => {
-            fill(groups, blocks, |block| Group::new(&block[2..18], [short(block, 0), 0]))
+        WeightType::MXFP4 => Group::new(&block()[1..], [block()[0].into(), 0]),
+        WeightType::Q4_0 | WeightType::IQ4_NL | WeightType::Q8_0 => Group::new(&block()[2..], [short(block(), 0), 0]),
+        WeightType::Q4_1 => Group::new(&block()[4..], [short(block(), 0), short(block(), 2)]),
+        WeightType::Q5_0 => Group::new(&block()[6..], [short(block(), 0), 0]).with_fifth_bits(word(block(), 2)),
+        WeightType::Q5_1 => {
+            Group::new(&block()[8..], [short(block(), 0), short(block(), 2)]).with_fifth_bits(word(block(), 4))
         }
-        WeightType::Q4_1 => fill(groups, blocks, |block| Group::new(&block[4..20], [short(block, 0), short(block, 2)])),
-        WeightType::Q5_0 => {
-            fill(groups, blocks, |block| {
-                Group::new(&block[6..22], [short(block, 0), 0]).with_fifth_bits(word(block, 2))
-            });
-        }
-        WeightType::Q5_1 => fill(groups, blocks, |block| {
-            Group::new(&block[8..24], [short(block, 0), short(block, 2)]).with_fifth_bits(word(block, 4))
-        }),
-        WeightType::Q8_0 => fill(groups, blocks, |block| Group::new(&block[2..34], [short(block, 0), 0])),
-        WeightType::Q4_K | WeightType::Q5_K => {
-            fill(groups, 0..CHUNK_GROUPS, |index| k_affine_group(bytes, index, weight_type == WeightType::Q5_K));
-            return word(bytes, 0);
-        }
-        WeightType::Q6_K => {
-            fill(groups, 0..CHUNK_GROUPS, |index| q6_k_group(bytes, index));
-            return short(bytes, 208).into();
-        }
-        WeightType::Q2_K => {
-            fill(groups, 0..CHUNK_GROUPS, |index| Group::from_pairs(&bytes[16..80], index, short(bytes, 2 * index)));
-            return word(bytes, 80);
-        }
-        WeightType::Q3_K => {
-            fill(groups, 0..CHUNK_GROUPS, |index| q3_k_group(bytes, index));
-            return short(bytes, 108).into();
-        }
-        WeightType::IQ4_XS => {
-            fill(groups, 0..CHUNK_GROUPS, |index| iq4_xs_group(bytes, index));
-            return short(bytes, 0).into();
-        }
+        WeightType::Q4_K | WeightType::Q5_K => k_affine_group(bytes, index, weight_type == WeightType::Q5_K),
+        WeightType::Q6_K => q6_k_group(bytes, index),
+        WeightType::Q2_K => Group::from_pairs(&bytes[16..80], index, short(bytes, 2 * index)),
+        WeightType::Q3_K => q3_k_group(bytes, index),
+        WeightType::IQ4_XS => iq4_xs_group(bytes, index),
     }
-    0
 }
 
+/// The chunk scale in those bytes, if the type has one.
 #[inline(always)]
-fn fill<T>(groups: &mut [Group; CHUNK_GROUPS], sources: impl Iterator<Item = T>, read: impl Fn(T) -> Group) {
-    for (group, source) in groups.iter_mut().zip(sources) {
-        *group = read(source);
+pub(crate) fn read_chunk_scale(weight_type: WeightType, bytes: &[u8]) -> u32 {
+    match weight_type {
+        WeightType::Q4_K | WeightType::Q5_K => word(bytes, 0),
+        WeightType::Q6_K => short(bytes, 208).into(),
+        WeightType::Q2_K => word(bytes, 80),
+        WeightType::Q3_K => short(bytes, 108).into(),
+        WeightType::IQ4_XS => short(bytes, 0).into(),
+        _ => 0,
     }
 }
 

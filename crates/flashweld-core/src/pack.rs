@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use crate::{
     Matrix, WeightType,
-    blocks::{Group, read_chunk},
+    blocks::{Group, read_chunk_scale, read_group},
     layout::{CHUNK_GROUPS, Layout, TILE_ROWS},
 };
 
@@ -58,15 +58,18 @@ fn pack_tile<const TYPE: usize>(matrix: Matrix<'_>, order: RowOrder, tile: usize
     let source_bytes = CHUNK_GROUPS * layout.group_columns() / weight_type.block_weights() * weight_type.block_bytes();
     let (chunk_bytes, whole) = (layout.chunk_bytes(CHUNK_GROUPS), shape.row_bytes() / source_bytes);
     let (chunks, last_chunk) = packed.split_at_mut(whole * chunk_bytes);
-    for row in 0..TILE_ROWS.min(shape.rows - tile * TILE_ROWS) {
-        let sources = matrix.row(order.source_row(tile * TILE_ROWS + row)).chunks_exact(source_bytes);
-        let rest = sources.remainder();
-        for (chunk, source) in chunks.chunks_exact_mut(chunk_bytes).zip(sources) {
-            pack_row(weight_type, layout, source, CHUNK_GROUPS, row, chunk);
+    let rows = TILE_ROWS.min(shape.rows - tile * TILE_ROWS);
+    let mut sources = [&[][..]; TILE_ROWS];
+    (0..rows).for_each(|row| sources[row] = matrix.row(order.source_row(tile * TILE_ROWS + row)));
+    // A chunk stays in the first-level cache while its rows are written, which a wide tile would not.
+    for (index, chunk) in chunks.chunks_exact_mut(chunk_bytes).enumerate() {
+        for (row, source) in sources.iter().enumerate().take(rows) {
+            pack_row(weight_type, layout, &source[index * source_bytes..][..source_bytes], CHUNK_GROUPS, row, chunk);
         }
-        if !rest.is_empty() {
-            pack_row(weight_type, layout, rest, layout.groups(shape.columns) - whole * CHUNK_GROUPS, row, last_chunk);
-        }
+    }
+    let rest = layout.groups(shape.columns) - whole * CHUNK_GROUPS;
+    for (row, source) in sources.iter().enumerate().take(rows).filter(|_| rest > 0) {
+        pack_row(weight_type, layout, &source[whole * source_bytes..], rest, row, last_chunk);
     }
 }
 
@@ -75,18 +78,33 @@ fn pack_tile<const TYPE: usize>(matrix: Matrix<'_>, order: RowOrder, tile: usize
 fn pack_row(weight_type: WeightType, layout: Layout, source: &[u8], count: usize, row: usize, chunk: &mut [u8]) {
     // Knowing this, the compiler drops the checks of bounds.
     assert!(row < TILE_ROWS);
-    let mut groups = [Group::default(); CHUNK_GROUPS];
-    let chunk_scale = read_chunk(weight_type, source, &mut groups);
-    for (position, group) in groups[..count].iter().enumerate() {
-        let element = position * TILE_ROWS + row;
-        for (plane, &code) in group.codes[..layout.code_planes()].iter().enumerate() {
-            put(chunk, layout.code_offset(count, plane), element, size_of::<u32>(), code);
-        }
-        for (plane, &scale) in group.scales[..layout.scale_planes()].iter().enumerate() {
-            put(chunk, layout.scale_offset(count, plane), element, layout.scale_bytes(), scale.into());
-        }
+    // Written out, each group's shifts and offsets are constants.
+    macro_rules! groups {
+        ($($position:literal)*) => {$(
+            if $position < count {
+                put_group(layout, read_group(weight_type, source, $position), count, $position * TILE_ROWS + row, chunk);
+            }
+        )*};
     }
-    put(chunk, layout.chunk_scale_offset(count), row, layout.chunk_scale_bytes(), chunk_scale);
+    const { assert!(CHUNK_GROUPS == 8) };
+    groups!(0 1 2 3 4 5 6 7);
+    put(
+        chunk,
+        layout.chunk_scale_offset(count),
+        row,
+        layout.chunk_scale_bytes(),
+        read_chunk_scale(weight_type, source),
+    );
+}
+
+#[inline(always)]
+fn put_group(layout: Layout, group: Group, count: usize, element: usize, chunk: &mut [u8]) {
+    for (plane, &code) in group.codes[..layout.code_planes()].iter().enumerate() {
+        put(chunk, layout.code_offset(count, plane), element, size_of::<u32>(), code);
+    }
+    for (plane, &scale) in group.scales[..layout.scale_planes()].iter().enumerate() {
+        put(chunk, layout.scale_offset(count, plane), element, layout.scale_bytes(), scale.into());
+    }
 }
 
 /// Writes the low `size` bytes of `value` as an element of a plane.
