@@ -87,7 +87,7 @@ class _Projection(Module):
 
     def _packing(self) -> Any:
         """A checksum of what decides the meaning of the packed bytes."""
-        types, rows, kv_rows, columns, _, _, head_dim, rotary_dim, interleaved, _ = self.options
+        types, rows, kv_rows, columns, _, _, head_dim, rotary_dim, interleaved, *_ = self.options
         text = f"{types} {rows} {kv_rows} {columns} {head_dim} {rotary_dim} {bool(interleaved)}"
         return np.array([zlib.crc32(text.encode())], np.int64)
 
@@ -103,11 +103,9 @@ class _Projection(Module):
     def _keep(self, name: str, array: Any) -> None:
         setattr(self, name, _arrays.torch.from_numpy(array).to(self.weight.device) if HAS_TORCH else array)
 
-    def _project(self, input: Any, positions: Any = None) -> list[Any]:
+    def _project(self, input: Any, positions: Any = None) -> Sequence[Any]:
         library = library_of(input, "input")
-        own_dtype = library.dtype_name(input.dtype)
-        expect_floats("input", own_dtype)
-        dtype, count = library.autocast_dtype(input) or own_dtype, 3 if self.options.head_dim else 1
+        dtype = library.autocast_dtype(input) or library.dtype_name(input.dtype)
         # A module finds a buffer only after a failed lookup, which is slow.
         buffers = self._buffers
         kept: list[Any] = [buffers[name] if name in buffers else getattr(self, name) for name in OPERANDS]
@@ -117,12 +115,11 @@ class _Projection(Module):
         norm = None if norm is None else library.cast(norm, "float32")
         bias = None if bias is None else library.cast(bias, "float32")
         # Only the QKV kernel adds a bias itself.
-        own_bias = bias if count == 3 else None
-        inputs = library.cast(input, "float32"), first, second, third, norm, own_bias, turns, positions
-        outputs = library.run(PROJECT, inputs, Options(*self.options[:-1], dtype))[:count]
-        if bias is not None and count == 1:
-            outputs = [outputs[0] + bias]
-        return [library.cast(output, dtype) for output in outputs]
+        adds_bias = bias is not None and third is None
+        inputs = input, first, second, third, norm, None if adds_bias else bias, turns, positions
+        options = Options(*self.options[:-2], dtype, "float32" if adds_bias else dtype)
+        outputs = library.run(PROJECT, inputs, options)
+        return [library.cast(outputs[0] + bias, dtype)] if adds_bias else outputs
 
 
 class QuantizedLinear(_Projection):

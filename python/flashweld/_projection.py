@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from . import _native
 from ._arrays import library_of, registered
-from ._kernel import Kernel, Operand, Operands, Run, expect
+from ._kernel import Kernel, Operand, Operands, Run, expect, expect_floats
 
 MATRICES = ("weight", "second_weight", "third_weight")
 
@@ -26,25 +26,27 @@ class Options(NamedTuple):
     rotary_dim: int = 0
     interleaved: bool = False
     gradient_dtype: str = "float32"
+    output_dtype: str = "float32"
 
 
 def _results(operands: Operands, options: Options) -> Operands:
-    tokens = operands["input"].shape[:-1]
-    expect(operands, "input", "float32", (*tokens, options.columns))
+    tokens, dtype = operands["input"].shape[:-1], options.output_dtype
+    expect_floats("input", operands["input"].dtype)
+    expect(operands, "input", operands["input"].dtype, (*tokens, options.columns))
     expect(operands, "norm", "float32", [options.columns])
     expect(operands, "bias", "float32", [options.rows + 2 * options.kv_rows])
     expect(operands, "positions", "int32", tokens)
     if "third_weight" not in operands:
-        return {"output": Operand.dense((*tokens, options.rows), "float32")}
+        return {"output": Operand.dense((*tokens, options.rows), dtype)}
     widths = {"output": options.rows, "keys": options.kv_rows, "values": options.kv_rows}
     dim = options.head_dim
-    return {name: Operand.dense((*tokens, width // dim, dim), "float32") for name, width in widths.items()}
+    return {name: Operand.dense((*tokens, width // dim, dim), dtype) for name, width in widths.items()}
 
 
 def _plan(device: _native.Device, lengths: list[int], operands: Operands, options: Options) -> _native.Plan:
-    return _native.plan_projection(
-        device, lengths, options, math.prod(operands["input"].shape[:-1]), "bias" in operands
-    )
+    (*tokens, _), _, dtype = operands["input"]
+    dtypes = dtype, options.output_dtype
+    return _native.plan_projection(device, lengths, options, math.prod(tokens), "bias" in operands, dtypes)
 
 
 def _plan_dequantize(device: _native.Device, lengths: list[int], operands: Operands, options: Options) -> _native.Plan:
@@ -65,7 +67,7 @@ def _gradients(
         raise NotImplementedError("FusedQKV and FusedGateUp have no gradient: train through QuantizedLinear instead")
     cast = library_of(upstream, "the gradient").cast
     weight = dequantize(saved[0], options)
-    return [(cast(upstream, options.gradient_dtype) @ cast(weight, options.gradient_dtype)).float()]
+    return [cast(upstream, options.gradient_dtype) @ cast(weight, options.gradient_dtype)]
 
 
 PROJECT = registered(

@@ -27,6 +27,19 @@ def test_a_layer_multiplies_by_its_decoded_weights(device, weight_type, error, t
     assert_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (found, expected)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tokens", [1, 37])
+def test_16_bits_give_the_rounded_result_of_f32(device, poisoned, dtype, tokens):
+    weight, bias = random([(64, 256), (64,)], device)
+    x = torch.randn(256, tokens, device=device, dtype=dtype).T.requires_grad_()
+    qkv = FusedQKV(weight, weight[:32], weight[32:], head_dim=32)
+    layers = [QuantizedLinear(weight, bias), FusedGateUp(weight, -weight), lambda x: torch.cat(qkv(x), -2)]
+    for layer in [*layers, QuantizedLinear(weight)]:
+        found, exact = layer(x), layer(x.float())
+        torch.testing.assert_close(found, exact.to(dtype), rtol=0, atol=0)
+    assert_close(*(torch.autograd.grad(each.sum(), x)[0] for each in (found, exact)))
+
+
 def test_a_layer_moves_copies_and_loads_like_any_module(device):
     layer, other = (QuantizedLinear(*random([(48, 64), (48,)], "cpu")) for _ in range(2))
     x = torch.randn(2, 64)
@@ -100,6 +113,7 @@ WEIGHT = torch.ones(32, 64)
         (lambda: QuantizedLinear(WEIGHT[0]), ValueError, "`weight` must be a matrix"),
         (lambda: QuantizedLinear(WEIGHT, WEIGHT[0]), ValueError, "`bias` must have the shape"),
         (lambda: QuantizedLinear(WEIGHT)(WEIGHT.T), ValueError, "`input` must have the shape"),
+        (lambda: QuantizedLinear(WEIGHT)(WEIGHT.double()), TypeError, "`input` must be float32"),
         (lambda: FusedGateUp(WEIGHT, WEIGHT[:16]), ValueError, "`up` must be 32 × 64"),
         (lambda: FusedQKV(WEIGHT, WEIGHT, WEIGHT, head_dim=24), ValueError, "rows"),
         (lambda: FusedQKV(WEIGHT, WEIGHT, WEIGHT, head_dim=16, rope_frequencies=[1])(WEIGHT), ValueError, "positions"),

@@ -55,7 +55,7 @@ macro_rules! with_dtype {
     };
 }
 
-fn dtype(name: &str) -> Result<Dtype> {
+pub fn dtype(name: &str) -> Result<Dtype> {
     match name {
         "float32" => Ok(Dtype::F32),
         "float16" => Ok(Dtype::F16),

@@ -5,6 +5,7 @@
 
 mod attention;
 mod cache;
+mod casts;
 mod device;
 mod error;
 mod layouts;

@@ -3,16 +3,20 @@
 use std::{borrow::Cow, ptr, slice};
 
 use flashweld::{
-    Activation, Buffer, Embed, GateUp, Heads, Input, InputForm, KvOutput, Matmul, Matrix, MatrixShape, Qkv,
+    Activation, Buffer, Dtype, Embed, GateUp, Heads, Input, InputForm, KvOutput, Matmul, Matrix, MatrixShape, Qkv,
     QkvEpilogue, QkvViews, QkvWeights, Rope, RopeFrequencies, RopePairing, Weights,
 };
 use pyo3::prelude::*;
 
 use crate::{
+    attention::dtype,
     device::{Device, Memory, in_parallel},
     error::{Result, invalid},
     plan::{Plan, input, optional_input, output},
 };
+
+/// The places of a projection's outputs among its operands.
+const OUTPUTS: [usize; 3] = [8, 9, 10];
 
 /// A matrix's type, rows and columns.
 type Shape = (String, usize, usize);
@@ -99,7 +103,8 @@ fn activations<'a>(floats: &'a Buffer<u8>, norm: &'a Buffer<u8>) -> Input<'a> {
 }
 
 /// Every projection has these inputs and three outputs, with no bytes in those that it has no use for: the activations,
-/// three matrices, RMSNorm's weight, the bias, RoPE's turns and the positions.
+/// three matrices, RMSNorm's weight, the bias, RoPE's turns and the positions. `dtypes` are those of the activations and
+/// of the outputs.
 #[pyfunction]
 pub fn plan_projection(
     py: Python<'_>,
@@ -108,10 +113,18 @@ pub fn plan_projection(
     options: Options,
     tokens: usize,
     bias: bool,
+    dtypes: [String; 2],
 ) -> Result<Plan> {
+    py.detach(|| {
+        let plan = plan_in_f32(device, lengths, options, tokens, bias)?.cast(0, dtype(&dtypes[0])?, Dtype::F32)?;
+        OUTPUTS.into_iter().try_fold(plan, |plan, output| plan.cast(output, Dtype::F32, dtype(&dtypes[1])?))
+    })
+}
+
+fn plan_in_f32(device: Device, lengths: Vec<usize>, options: Options, tokens: usize, bias: bool) -> Result<Plan> {
     type Operands = [Buffer<u8>; 11];
     let form = options.epsilon.map_or(InputForm::Float, |epsilon| InputForm::Normed { epsilon });
-    py.detach(|| match options.shapes()?[..] {
+    match options.shapes()?[..] {
         [shape] => {
             let plan = Matmul { input: form, ..Matmul::new(shape, tokens) }.plan(device.get())?;
             let cost = (plan.workspace_bytes(), plan.launches());
@@ -136,7 +149,7 @@ pub fn plan_projection(
             plan_qkv(device, lengths, Qkv { input: form, ..Qkv::new([q, k, v], tokens, options.epilogue(bias)) })
         }
         _ => Err(invalid("a projection has one to three matrices")),
-    })
+    }
 }
 
 fn plan_qkv(device: Device, lengths: Vec<usize>, qkv: Qkv) -> Result<Plan> {
