@@ -98,7 +98,7 @@ impl Module for QMatMul {
             let plan = runtime.matmul.get(Matmul::new(weights, tokens), |descriptor| descriptor.plan(device))?;
             let mut output = Fresh::new(input.device(), device, DType::F32, shape.into(), false)?;
             let floats = Borrowed::new(device, &floats)?;
-            runtime.run(plan.workspace_bytes(), |stream, workspace| {
+            runtime.run(input.device(), plan.workspace_bytes(), |stream, workspace| {
                 plan.run(stream, &self.weights, floats.view::<f32>().into(), output.view_mut(), workspace)
             })?;
             Ok(output)

@@ -1,11 +1,12 @@
 //! What calls on one of candle's streams share: the device, the workspace and the plans.
 
 use std::{
+    any::Any,
     cell::RefCell,
     collections::VecDeque,
     num::NonZeroUsize,
     rc::Rc,
-    sync::{Mutex, PoisonError},
+    sync::{Arc, LazyLock, Mutex, PoisonError, Weak},
 };
 
 use candle_core::{DType, DeviceLocation, Result, bail};
@@ -75,30 +76,34 @@ pub(crate) struct Runtime {
     counters: Buffer<u8>,
     /// The CPU's scratch memory, which is kept because the system would map a new one page by page.
     scratch: Buffer<u8>,
-    /// It keeps the raw stream alive.
-    owner: candle_core::Device,
+    /// candle's stream. Once its devices, tensors and graphs are gone, so is the need for the runtime.
+    source: Weak<dyn Any>,
 }
 
 impl Runtime {
     /// Calls `body` with this thread's runtime for the stream of `owner`.
     pub fn with<R>(owner: &candle_core::Device, body: impl FnOnce(&mut Self, &Device) -> Result<R>) -> Result<R> {
-        let identity = |device: &candle_core::Device| (device.location(), raw_stream(device));
-        // It is taken out for the call: a thread that waits in rayon can start another call before this one ends.
-        let known = RUNTIMES.with_borrow_mut(|runtimes| {
-            let index = runtimes.iter().position(|runtime| identity(&runtime.owner) == identity(owner))?;
-            Some(runtimes.swap_remove(index))
-        });
-        let mut runtime = known.map_or_else(|| Self::new(owner), Ok)?;
+        let (source, handle) = source_of(owner);
+        let mut runtime = Self::take(&source).map_or_else(|| Self::new(owner.location(), source, handle), Ok)?;
         let device = runtime.stream.device().clone();
         let result = body(&mut runtime, &device);
         RUNTIMES.with_borrow_mut(|runtimes| runtimes.push(runtime));
         result
     }
 
-    fn new(owner: &candle_core::Device) -> Result<Self> {
-        let device = device_at(owner.location())?;
-        let stream = match raw_stream(owner) {
-            // SAFETY: candle's streams are on the primary context, and the runtime keeps the owner of this one.
+    /// It is taken out for the call: a thread that waits in rayon can start another call before this one ends.
+    fn take(source: &Weak<dyn Any>) -> Option<Self> {
+        RUNTIMES.with_borrow_mut(|runtimes| {
+            runtimes.retain(|runtime| runtime.source.strong_count() > 0);
+            let index = runtimes.iter().position(|runtime| runtime.source.ptr_eq(source))?;
+            Some(runtimes.swap_remove(index))
+        })
+    }
+
+    fn new(location: DeviceLocation, source: Weak<dyn Any>, handle: Option<usize>) -> Result<Self> {
+        let device = device_at(location)?;
+        let stream = match handle {
+            // SAFETY: candle's streams are on the primary context, and this one is used only while a call borrows it.
             Some(handle) => unsafe { Stream::from_raw(&device, handle) },
             None => device.stream(),
         };
@@ -110,23 +115,24 @@ impl Runtime {
             embed: Plans(VecDeque::new()),
             counters: Buffer::zeros(&device, Workspace::COUNTER_BYTES).or_candle()?,
             scratch: Buffer::zeros(&device, 0).or_candle()?,
-            owner: owner.clone(),
+            source,
         })
     }
 
-    /// Runs a plan with a workspace of `bytes`.
+    /// Runs a plan with a workspace of `bytes`, which on CUDA comes from the allocator of `owner`.
     pub fn run(
         &mut self,
+        owner: &candle_core::Device,
         bytes: usize,
         plan: impl FnOnce(&Stream, &mut Workspace) -> flashweld::Result<()>,
     ) -> Result<()> {
         let device = self.stream.device();
         let mut lent = None;
         if bytes > self.scratch.len() {
-            if self.owner.is_cpu() {
+            if owner.is_cpu() {
                 self.scratch = Buffer::zeros(device, bytes).or_candle()?;
             } else {
-                lent = Some(Fresh::new(&self.owner, device, DType::U8, bytes.into(), false)?);
+                lent = Some(Fresh::new(owner, device, DType::U8, bytes.into(), false)?);
             }
         }
         let scratch = lent.as_ref().map_or(self.scratch.address(), Fresh::address);
@@ -139,11 +145,36 @@ impl Runtime {
     }
 }
 
-/// The `CUstream` that candle enqueues on.
-fn raw_stream(device: &candle_core::Device) -> Option<usize> {
+/// What candle enqueues on, and the `CUstream` if it is one.
+fn source_of(device: &candle_core::Device) -> (Weak<dyn Any>, Option<usize>) {
+    static HOST: LazyLock<Arc<()>> = LazyLock::new(Arc::default);
     match device {
         #[cfg(feature = "cuda")]
-        candle_core::Device::Cuda(device) => Some(device.cuda_stream().cu_stream() as usize),
-        _ => None,
+        candle_core::Device::Cuda(device) => {
+            let stream = device.cuda_stream();
+            let (source, handle) = (Arc::downgrade(&stream), stream.cu_stream() as usize);
+            (source, Some(handle))
+        }
+        _ => (Arc::<()>::downgrade(&HOST), None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_runtime_ends_with_its_stream() -> Result<()> {
+        let (stream, count): (Arc<dyn Any>, _) = (Arc::new(()), || RUNTIMES.with_borrow(Vec::len));
+        let runtime = Runtime::new(DeviceLocation::Cpu, Arc::downgrade(&stream), None)?;
+        RUNTIMES.with_borrow_mut(|runtimes| runtimes.push(runtime));
+        let call = || Runtime::with(&candle_core::Device::Cpu, |_, _| Ok(()));
+        call()?;
+        call()?;
+        assert_eq!(count(), 2);
+        drop(stream);
+        call()?;
+        assert_eq!(count(), 1);
+        Ok(())
     }
 }

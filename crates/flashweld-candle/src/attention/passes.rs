@@ -105,7 +105,9 @@ impl Call {
             extras: operands.extras::<T>(),
             ..AttentionViews::new(operands.inputs.each_ref().map(Borrowed::view), output.view_mut())
         };
-        runtime.run(plan.workspace_bytes(), |stream, workspace| plan.run(stream, views, workspace))?;
+        runtime.run(self.inputs[0].device(), plan.workspace_bytes(), |stream, workspace| {
+            plan.run(stream, views, workspace)
+        })?;
         Ok((output, log_sum_exp.map(Fresh::into_tensor).transpose()?))
     }
 
@@ -141,7 +143,9 @@ impl Call {
             bias_gradient: bias.as_mut().map(Fresh::view_mut),
             sink_gradient: sinks.as_mut().map(Fresh::view_mut),
         };
-        runtime.run(plan.workspace_bytes(), |stream, workspace| plan.run(stream, views, workspace))?;
+        runtime.run(self.inputs[0].device(), plan.workspace_bytes(), |stream, workspace| {
+            plan.run(stream, views, workspace)
+        })?;
         let [queries, keys, values] = gradients.map(Fresh::into_tensor);
         Ok(([queries?, keys?, values?], bias.or(sinks).map(Fresh::into_tensor).transpose()?))
     }
