@@ -1,4 +1,5 @@
 //! Times the ops beside candle's own, on CUDA if the build has it and on the CPU otherwise, or with `-- cpu`.
+//! It prints a table, or with `--json` a line of JSON for each comparison.
 //!
 //!     cargo run --release -p flashweld-candle --example bench
 
@@ -17,6 +18,10 @@ use flashweld_candle::{QMatMul, sdpa};
 /// Operands take turns until they add up to this, so that no cache holds them.
 const ROTATED_BYTES: usize = 500 << 20;
 const BATCH_TIME: Duration = Duration::from_millis(60);
+
+fn has_argument(word: &str) -> bool {
+    std::env::args().any(|argument| argument == word)
+}
 
 /// A call on the operands of a turn.
 type Op<'a> = &'a dyn Fn(usize) -> Result<Tensor>;
@@ -45,7 +50,13 @@ fn row(name: &str, device: &Device, turns: usize, ours: Op<'_>, theirs: &[Op<'_>
         best = best.min(time(device, turns, op)?);
     }
     let ours = time(device, turns, ours)?;
-    println!("| {name} | {ours:.1} | {best:.1} | {:.2} | {:.2}% |", best / ours, 100.0 * difference);
+    if has_argument("--json") {
+        let section = if device.is_cpu() { "cpu candle" } else { "cuda candle" };
+        let figures = format!(r#""own": {ours}, "peer": {best}, "peer_name": "candle", "unit": "µs""#);
+        println!(r#"{{"section": "{section}", "work": "{name}", {figures}}}"#);
+    } else {
+        println!("| {name} | {ours:.1} | {best:.1} | {:.2} | {:.2}% |", best / ours, 100.0 * difference);
+    }
     Ok(())
 }
 
@@ -101,17 +112,18 @@ fn matmul(device: &Device, dtype: GgmlDType, [rows, columns]: [usize; 2], batche
 }
 
 fn main() -> Result<()> {
-    let device = if std::env::args().any(|word| word == "cpu") { Device::Cpu } else { Device::cuda_if_available(0)? };
+    let device = if has_argument("cpu") { Device::Cpu } else { Device::cuda_if_available(0)? };
     let (heads, long) = if device.is_cpu() { (8, 1024) } else { (16, 4096) };
-    println!("| {:?}, µs | flashweld | candle | ratio | difference |\n|---|---|---|---|---|", device.location());
+    if !has_argument("--json") {
+        println!("| {:?}, µs | flashweld | candle | ratio | difference |\n|---|---|---|---|---|", device.location());
+    }
     attention(&device, [4, 16, 16, 64], false)?;
     attention(&device, [heads, 1, 4096, 128], false)?;
     attention(&device, [heads, long, long, 128], false)?;
     attention(&device, [4, 16, 16, 64], true)?;
-    attention(&device, [heads, long, long, 128], true)?;
     matmul(&device, GgmlDType::Q4_0, [256, 256], &[1])?;
     for dtype in [GgmlDType::Q4_0, GgmlDType::Q4K] {
         matmul(&device, dtype, [4096, 14336], &[1, 8, if device.is_cpu() { 128 } else { 512 }])?;
     }
-    Ok(())
+    attention(&device, [heads, long, long, 128], true)
 }
