@@ -2,12 +2,13 @@
 
 use std::{
     io::{self, Write},
+    sync::{Mutex, PoisonError},
     time::{Duration, Instant},
 };
 
 use anstream::eprintln;
 use anyhow::ensure;
-use flashweld::{Buffer, Device, Graph, Scan, Stream};
+use flashweld::{Buffer, Device, DeviceKind, Graph, Scan, Stream};
 use flashweld_check::data::Random;
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -30,6 +31,10 @@ const BRIEF_GRAPH_TIME: Duration = Duration::from_millis(4);
 const BRIEF_SAMPLING: (Duration, usize) = (Duration::from_millis(40), 5);
 /// A call that takes this long is timed by its warm-up alone.
 const SLOW_CALL: Duration = Duration::from_millis(250);
+
+/// A graphics driver lowers the clock of a GPU that has rested, and takes a while under load to raise it again.
+const REST: Duration = Duration::from_millis(250);
+const WAKING: Duration = Duration::from_secs(1);
 
 /// How much time a measurement may spend.
 #[derive(Clone, Copy)]
@@ -190,9 +195,19 @@ pub fn time_briefly(stream: &Stream, mut call: impl FnMut() -> flashweld::Result
 }
 
 fn replay(stream: &Stream, graph: &Graph) -> flashweld::Result<Duration> {
+    static LAST_BUSY: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last_busy = LAST_BUSY.lock().unwrap_or_else(PoisonError::into_inner);
+    let run = || stream.replay(graph).and_then(|()| stream.synchronize());
+    let slows_at_rest = matches!(stream.device().info().kind, DeviceKind::Vulkan | DeviceKind::Metal);
+    if slows_at_rest && last_busy.is_none_or(|then| then.elapsed() > REST) {
+        let start = Instant::now();
+        while start.elapsed() < WAKING {
+            run()?;
+        }
+    }
     let start = Instant::now();
-    stream.replay(graph)?;
-    stream.synchronize().map(|()| start.elapsed())
+    run()?;
+    Ok(last_busy.insert(Instant::now()).duration_since(start))
 }
 
 fn median(
