@@ -69,7 +69,7 @@ fn shapes() -> Vec<Case> {
         // More tiles than one wave, whose remainder has columns to divide.
         (Q4_0, 35_001, 544, 7, Float, RESIDUAL),
         (Q8_0, 2300, 32, 1100, Float, !RESIDUAL),
-        (Q4_0, 70, 288, 9000, NORMED, RESIDUAL),
+        (Q4_0, 40, 288, 17_500, NORMED, RESIDUAL),
         // Few tiles with many columns.
         (Q4_K, 130, 14_336, 33, NORMED, RESIDUAL),
         (Q6_K, 64, 8192, 130, Quantized, !RESIDUAL),
@@ -91,6 +91,7 @@ fn gate_ups() -> Vec<Case> {
         ([Q4_K, Q4_K], 101, 4096, 8, NORMED, Gelu),
         ([Q5_K, Q6_K], 77, 768, 33, Quantized, Silu),
         ([BF16, BF16], 50, 333, 64, NORMED, Silu),
+        ([F32, F32], 70, 333, 150, NORMED, Silu),
         ([Q8_0, BF16], 130, 576, 300, Float, Gelu),
         ([Q4_0, Q4_0], 17_500, 288, 6, Float, Silu),
     ];

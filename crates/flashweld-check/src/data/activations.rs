@@ -131,7 +131,7 @@ impl Activations {
             (InputForm::Normed { .. }, _) => return (values, reference::unit_roundoff(rounding)),
             (_, Rounding::F16) => values.chunks_mut(self.columns).for_each(reference::round_token::<f16>),
             (_, Rounding::BF16) => values.chunks_mut(self.columns).for_each(reference::round_token::<bf16>),
-            (_, Rounding::None | Rounding::Q8_1) => {}
+            (_, Rounding::None | Rounding::Q8_1 | Rounding::TwoBF16) => {}
         }
         (values, 0.0)
     }

@@ -22,6 +22,7 @@ pub fn unit_roundoff(rounding: Rounding) -> f64 {
         Rounding::None | Rounding::Q8_1 => 0.0,
         Rounding::F16 => f16::ROUNDING,
         Rounding::BF16 => bf16::ROUNDING,
+        Rounding::TwoBF16 => bf16::ROUNDING.powi(2),
     }
 }
 
@@ -48,13 +49,21 @@ impl WeightRow {
         let weights = dequantize(weight_type, bytes);
         let mut squared_errors = match rounding {
             Rounding::F16 => decoding_errors(weight_type, bytes, &weights),
+            // The weight's rounding, the activation's, and the product that is left out.
+            Rounding::TwoBF16 => {
+                weights.iter().map(|weight| 3.0 * (unit_roundoff(rounding) * weight).powi(2)).collect()
+            }
             _ => vec![0.0; weights.len()],
         };
         for (squared, weight) in squared_errors.iter_mut().zip(&weights) {
             *squared += (activation_error * weight).powi(2);
         }
-        let on_matrix_units = matches!(rounding, Rounding::F16 | Rounding::BF16);
-        let truncation = if on_matrix_units { TRUNCATION_PER_TERM * weights.len() as f64 } else { 0.0 };
+        let truncated_products = match rounding {
+            Rounding::None | Rounding::Q8_1 => 0,
+            Rounding::F16 | Rounding::BF16 => weights.len(),
+            Rounding::TwoBF16 => 3 * weights.len(),
+        };
+        let truncation = TRUNCATION_PER_TERM * truncated_products as f64;
         Self { weights, squared_errors, truncation }
     }
 

@@ -45,6 +45,9 @@ pub enum Rounding {
     F16,
     /// The same scaling, with activations rounded to bf16. All the matrices are BF16, and stay exact.
     BF16,
+    /// All the matrices are F32. Each weight and each scaled activation is the sum of two bf16s, which keep 16 bits of it,
+    /// and the product of the two small ones is left out.
+    TwoBF16,
 }
 
 /// `auto`, `streaming`, `portable`, `naive`, or `tiled:ROWSxTOKENS/SHARERS`.

@@ -13,7 +13,7 @@ use crate::{
     kernels::{
         Program,
         operands::{Argument, define},
-        ptx::TENSOR_MAP_BYTES,
+        ptx::{PAIR, TENSOR_MAP_BYTES},
     },
     offline::properties,
 };
@@ -56,6 +56,7 @@ fn amend(source: &str, program: &dyn Program) -> String {
         bytes => format!("struct alignas(64) TensorMaps {{ char bytes[{bytes}]; }};\n{source}")
             .replace(&format!(" {name}("), &format!(" {name}(const __grid_constant__ TensorMaps maps, ")),
     };
+    let cluster = if program.is_paired() { format!(" __cluster_dims__({PAIR}, 1, 1)") } else { String::new() };
     source
         // With it, ptxas moves loads above the wait for the previous kernel, which is a race.
         .replace("__restrict__", "")
@@ -63,7 +64,7 @@ fn amend(source: &str, program: &dyn Program) -> String {
         .replace("__activemask()", "0xffffffffu")
         .replace(
             &format!("__launch_bounds__({units})"),
-            &format!("__launch_bounds__({}, {resident_cubes})", program.budgeted_units()),
+            &format!("__launch_bounds__({}, {resident_cubes}){cluster}", program.budgeted_units()),
         )
 }
 

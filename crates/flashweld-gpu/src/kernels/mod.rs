@@ -67,6 +67,11 @@ pub trait Program: Debug + Send + Sync + 'static {
         0
     }
 
+    /// Whether its cubes run in [pairs](ptx::PAIR).
+    fn is_paired(&self) -> bool {
+        false
+    }
+
     /// The tensor maps that it takes before its buffers.
     fn tensor_maps(&self) -> usize {
         0

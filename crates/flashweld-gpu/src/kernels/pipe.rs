@@ -21,10 +21,16 @@ pub struct PipeShape {
     pub reading_warps: usize,
     /// Whether each lane loads for itself, and so arrives itself. `wgmma` reads for a whole warp.
     pub lanes_read: bool,
+    /// Whether the two cubes of a pair get the same stages, of which each copies half. Only `wgmma` reads such a pipe.
+    pub paired: bool,
     pub target: Target,
 }
 
 impl PipeShape {
+    fn releases(&self) -> usize {
+        self.reading_warps * if self.lanes_read { 32 } else { 1 } * if self.paired { ptx::PAIR } else { 1 }
+    }
+
     pub fn bytes(&self) -> usize {
         self.stages * self.stage_bytes
     }
@@ -51,7 +57,7 @@ impl Pipe {
         Pipe { start, barriers, count: filled::<u32>(0u32, 1usize), shape }
     }
 
-    /// Makes the barriers. One unit calls this, and a `sync_cube` must follow.
+    /// Makes the barriers. One unit calls this, and a `sync_cube` or a `sync_pair` must follow.
     pub fn open(&self) {
         let shape = comptime![self.shape];
         let bulk = comptime![shape.target.has_hopper_pipeline()];
@@ -59,7 +65,7 @@ impl Pipe {
         for stage in 0..shape.stages {
             let full = self.barriers + comptime![(stage * BARRIER_PAIR_BYTES) as u32];
             ptx::barrier_init(full, comptime![if bulk { shape.copies as u32 } else { 32 }]);
-            ptx::barrier_init(full + 8, comptime![shape.reading_warps as u32 * if shape.lanes_read { 32 } else { 1 }]);
+            ptx::barrier_init(full + 8, comptime![shape.releases() as u32]);
         }
         if bulk {
             ptx::publish_shared();
@@ -138,7 +144,11 @@ impl Pipe {
     /// Starts a copy to `offset` in the stage. One lane starts a bulk copy; before Hopper the whole warp calls this.
     pub fn copy(&self, offset: u32, from: u64, bytes: u32, read_once: bool) {
         let target = comptime![self.shape.target];
-        if comptime![target.has_hopper_pipeline()] {
+        if comptime![self.shape.paired] {
+            let own = CUBE_POS_X % 2 * (bytes / 2);
+            ptx::barrier_expect(self.full(), bytes);
+            ptx::bulk_copy_to_both(self.address() + offset + own, from + u64::cast_from(own), bytes / 2, self.full());
+        } else if comptime![target.has_hopper_pipeline()] {
             ptx::bulk_copy(self.address() + offset, from, bytes, self.full(), read_once, target);
         } else {
             let own = unit() as u32 % 32 * 16;
@@ -161,9 +171,21 @@ impl Pipe {
         self.next();
     }
 
+    /// The producer's last call. A cube must not end while the other of its pair can still arrive at its barriers.
+    pub fn close(&mut self) {
+        if comptime![self.shape.paired] {
+            for _ in 0..self.shape.stages {
+                self.await_empty();
+                self.next();
+            }
+        }
+    }
+
     /// Says that this warp has read the stage, and moves on.
     pub fn release(&mut self) {
-        if comptime![self.shape.lanes_read] {
+        if comptime![self.shape.paired] {
+            ptx::barrier_arrive_in_both(self.full() + 8);
+        } else if comptime![self.shape.lanes_read] {
             ptx::barrier_arrive(self.full() + 8);
         } else {
             ptx::barrier_arrive_once(self.full() + 8);

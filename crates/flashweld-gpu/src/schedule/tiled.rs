@@ -16,7 +16,7 @@ use crate::{
         PLAIN_UNITS,
         epilogue::Ending,
         operands::Setting,
-        ptx::warpgroup::BOX_COLUMNS,
+        ptx::{PAIR, warpgroup::BOX_COLUMNS},
         tiled::{
             Operand, STEP_COLUMNS, STRETCH_COLUMNS, Tiled,
             stage::{self, Form, Stage},
@@ -27,7 +27,9 @@ use crate::{
 
 /// The rows of a tile, as consumer warps and the slabs of each.
 const HEIGHTS: [(usize, usize); 4] = [(4, 1), (8, 1), (12, 1), (8, 2)];
-const WIDTHS: [usize; 6] = [8, 16, 32, 64, 128, 256];
+const WIDTHS: [usize; 8] = [8, 16, 32, 64, 128, 160, 192, 256];
+/// From this width on, pairs of cubes share their activations.
+const PAIRED_TOKENS: usize = 128;
 const FEW_TOKENS: usize = 32;
 const MAX_STAGES: usize = 8;
 /// The shared memory that is left for the cubes that stage the next call's activations, so that they can start early.
@@ -67,7 +69,9 @@ pub(super) fn forced(projection: &Projection, tiling: Tiling, target: Target) ->
 
 /// The kernel with tiles of this size, if its registers and its pipes fit.
 fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: usize, target: Target) -> Option<Tiled> {
-    let exact = projection.matrices.iter().any(|matrix| matrix.layout() == Layout::F32);
+    let operand = Operand::of(&projection.matrices);
+    // Beside other types, F32 weights would be rounded as those are.
+    let exact = operand.terms == 1 && projection.matrices.iter().any(|matrix| matrix.layout() == Layout::F32);
     let most_sums = if target.has_wgmma() && warps <= 8 { 128 } else { 64 };
     // Three warpgroups on narrow tiles have 80 registers, too few for these sums beside two ways of decoding.
     let mixed = projection.matrices.iter().any(|matrix| matrix.layout() != projection.matrices[0].layout());
@@ -76,7 +80,6 @@ fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: us
     if exact || cramped || counters > COUNTER_BYTES || !target.has_mma() || slabs * tokens / 2 > most_sums {
         return None;
     }
-    let operand = Operand::of(&projection.matrices);
     let base = Tiled {
         matrices: std::array::from_fn(|index| projection.matrices.get(index).copied()),
         operand,
@@ -85,11 +88,12 @@ fn configure(projection: &Projection, (warps, slabs): (usize, usize), tokens: us
         slabs,
         tokens,
         // Two batches are in registers at a time, and three warpgroups have few.
-        batch: if warps > 8 && tokens <= 64 { 2 } else { 4 / slabs },
+        batch: if warps > 8 && tokens <= 64 || operand.terms > 1 { 2 } else { 4 / slabs },
         weight_stages: 2,
-        input_stages: 3,
+        input_stages: 4 - operand.terms,
         // ptxas serializes the `wgmma`s of a stage that is longer than a stretch.
         input_columns: (4096 / tokens).clamp(BOX_COLUMNS, STRETCH_COLUMNS),
+        cubes: if target.has_wgmma() && tokens >= PAIRED_TOKENS { PAIR } else { 1 },
         target,
     };
     with_stages(base, target.shared_bytes - STAGING_BYTES)
@@ -121,6 +125,11 @@ impl Choice {
         Tiling { rows: self.config.strips() * TILE_ROWS, tokens: self.config.tokens, sharers: self.sharers }
     }
 
+    /// The tiles that are in work at a time.
+    fn wave(&self) -> usize {
+        self.config.target.processors / self.config.cubes
+    }
+
     fn token_tiles(&self) -> usize {
         self.tokens.div_ceil(self.config.tokens)
     }
@@ -130,7 +139,7 @@ impl Choice {
     }
 
     fn shared_tiles(&self) -> usize {
-        self.tiles() % self.config.target.processors
+        self.tiles() % self.wave()
     }
 
     fn shared_slices(&self) -> usize {
@@ -140,7 +149,7 @@ impl Choice {
     /// Each sharer needs a slice, and the kernel multiplies the two counts in 32 bits.
     fn sharer_range(&self) -> std::ops::RangeInclusive<usize> {
         let (least, slices) = (self.shared_tiles().max(1), self.shared_slices().max(1));
-        least..=self.config.target.processors.min(slices).min(u32::MAX as usize / slices).max(least)
+        least..=self.wave().min(slices).min(u32::MAX as usize / slices).max(least)
     }
 
     /// Whole tiles; equal parts of each, which keeps the cubes on the same activations; and all the cubes.
@@ -154,34 +163,37 @@ impl Choice {
 
     /// About how long a call takes, in a multiprocessor's clocks. The rates, all per clock, are fitted to an H100.
     fn clocks(&self) -> f32 {
-        let Tiled { operand, target, warps, .. } = self.config;
+        let Tiled { operand, target, warps, cubes, .. } = self.config;
         let Tiling { rows, tokens, .. } = self.tiling();
         let columns = operand.slice_columns();
-        let (weight_bytes, input_bytes) = (self.config.weight_pipe().stage_bytes as f32, (2 * tokens * columns) as f32);
-        let multiplying = (rows * tokens * columns) as f32 / if target.has_wgmma() { 1550.0 } else { 900.0 };
-        let decoding = (rows * columns) as f32
-            / if warps == 4 {
-                13.8
-            } else if rows == 128 {
-                22.1
-            } else {
-                25.7
+        let (weight_bytes, input_bytes) =
+            (self.config.weight_pipe().stage_bytes as f32, (2 * operand.terms * tokens * columns / cubes) as f32);
+        let multiplying = (self.config.products().len() * rows * tokens * columns) as f32
+            / if target.has_wgmma() { 1570.0 } else { 900.0 };
+        let loads = if operand.has_codes { 1.0 } else { 1.39 * operand.terms as f32 };
+        let decoding = loads * (rows * columns) as f32
+            / match (warps, rows) {
+                (4, _) => 14.1,
+                (_, 128) => 21.8,
+                _ => 25.6,
             };
         let slice = multiplying.hypot(decoding).max((weight_bytes + input_bytes) / 33.5);
 
         // Cubes whose shares are not aligned read different columns at any time, so L2 serves them worse.
         let shared = self.shared_tiles().max(1);
         let drifts = !self.sharers.is_multiple_of(shared);
-        let drifting = if drifts && self.token_tiles() > 1 { (weight_bytes + 0.66 * input_bytes) / 21.2 } else { 0.0 };
-        let busy = (self.tiles() / target.processors * operand.slices()) as f32 * slice
+        let drifting = if drifts && self.token_tiles() > 1 { (weight_bytes + 0.41 * input_bytes) / 13.9 } else { 0.0 };
+        let busy = (self.tiles() / self.wave() * operand.slices()) as f32 * slice
             + self.shared_slices().div_ceil(self.sharers) as f32 * slice.max(drifting);
         let streaming =
-            (self.config.row_tiles() * operand.slices()) as f32 * weight_bytes / (13.0 * target.processors as f32);
+            (self.config.row_tiles() * operand.slices()) as f32 * weight_bytes / (13.0 * self.wave() as f32);
 
         let sum_bytes = (rows * tokens * size_of::<f32>()) as f32;
         let parts = self.sharers.div_ceil(shared) + usize::from(drifts);
-        let joining = if parts > 1 { 1820.0 + sum_bytes * (parts + 1) as f32 / 30.7 } else { 0.0 };
-        busy.max(streaming) + joining + self.tiles().div_ceil(target.processors) as f32 * sum_bytes / 59.5
+        let joining = if parts > 1 { 1890.0 + sum_bytes * (parts + 1) as f32 / 31.8 } else { 0.0 };
+        // The epilogue waits for its loads, so it takes as long as a lane's share does.
+        let finishing = self.config.fragments() as f32 * if self.config.ending.qkv().is_some() { 829.0 } else { 124.0 };
+        busy.max(streaming) + joining + self.tiles().div_ceil(self.wave()) as f32 * finishing
     }
 
     pub fn schedule(&self, projection: &Projection) -> Schedule {
@@ -191,20 +203,25 @@ impl Choice {
         let mut scratch = add_staging(&mut schedule, projection, operand, config.tokens, target);
 
         let segments = if sharers > self.shared_tiles().max(1) { sharers + self.shared_tiles() } else { 0 };
-        let tile_bytes = config.fragments() * config.consumer_units() * size_of::<[f32; 4]>();
+        let tile_bytes = config.cubes * config.fragments() * config.consumer_units() * size_of::<[f32; 4]>();
         scratch.push((Role::Scratch, schedule.reserve(segments * tile_bytes)));
-        let cubes = if self.tiles() < target.processors { sharers } else { target.processors };
+        let cubes = config.cubes * if self.tiles() < self.wave() { sharers } else { self.wave() };
         let launch = Launch::new(config, cubes, tokens).ending_with(projection.epilogue);
         let launch = launch.with(work::SHARED_TILES, self.shared_tiles() as u32).with(work::SHARERS, sharers as u32);
         schedule.launches.push(launch.redirect(&scratch));
 
-        schedule.rounding = Some(if operand.dtype == Dtype::F16 { Rounding::F16 } else { Rounding::BF16 });
+        schedule.rounding = Some(match (operand.dtype, operand.terms) {
+            (Dtype::F16, _) => Rounding::F16,
+            (_, 1) => Rounding::BF16,
+            _ => Rounding::TwoBF16,
+        });
         schedule.description = format!(
-            "{} on {} tiles of {} rows × {} tokens, of which {sharers} cubes share {}; {} stages of weights and {} of activations",
+            "{} on {} tiles of {} rows × {} tokens, of which {sharers} {} share {}; {} stages of weights and {} of activations",
             if target.has_wgmma() { "wgmma" } else { "mma.sync" },
             self.tiles(),
-            self.tiling().rows,
+            config.cubes * self.tiling().rows,
             config.tokens,
+            if config.cubes > 1 { "pairs of cubes" } else { "cubes" },
             self.shared_tiles(),
             config.weight_stages,
             config.input_stages,
@@ -224,7 +241,10 @@ pub(super) fn add_staging(
     let tokens = projection.tokens;
     let padded_tokens = tokens.next_multiple_of(tile_tokens);
     let scratch = vec![
-        (Role::Staged, schedule.reserve(padded_tokens * operand.padded_columns() * operand.dtype.bytes())),
+        (
+            Role::Staged,
+            schedule.reserve(padded_tokens * operand.padded_columns() * operand.terms * operand.dtype.bytes()),
+        ),
         (Role::Factors, schedule.reserve(padded_tokens * size_of::<f32>())),
     ];
     let (form, epsilon) = match projection.input {

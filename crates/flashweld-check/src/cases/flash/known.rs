@@ -20,6 +20,7 @@ pub(in crate::cases) type Formula = fn([usize; 3]) -> f32;
 pub(in crate::cases) const ZERO: Formula = |_| 0.0;
 pub(in crate::cases) const ONE: Formula = |_| 1.0;
 const TOKEN: Formula = |[token, ..]| token as f32;
+const LATE_PEAK: Formula = |[token, ..]| 125.0 * f32::from(token == 200);
 /// A query and two keys that differ only in the last of 80 dimensions, with values of 0 and 4.
 pub(in crate::cases) const LAST_OF_80: [Formula; 3] = [
     |[.., dim]| f32::from(dim == 79),
@@ -42,6 +43,7 @@ pub(super) fn cases() -> Vec<Case> {
         known("aligned to the first key", top_left, [ZERO, ONE, TOKEN], |[query, ..]| [0.0, 0.5][query]),
         known("very negative scores", one(PLAIN_F16, [2, 70]), [|_| 32.0, |_| -32.0, |_| 3.0], |_| 3.0),
         known("very large scores", one(PLAIN_F16, [2, 300]), [|_| 8000.0, |_| 20_000.0, |_| 3.0], |_| 3.0),
+        known("a late score that overflows", one(PLAIN_F16, [2, 300]), [ONE, LATE_PEAK, TOKEN], |_| 200.0),
         known("a NaN query over split keys", one(PLAIN_F16, [1, 4096]), [|_| f32::NAN, ONE, ONE], |_| f32::NAN),
         known("unused slots", one(PADDED, [1, 48]), [ONE, ONE, ONE], ONE),
         known("an empty sequence", empty, [ZERO, ONE, |[token, ..]| 1.0 + token as f32], |[query, ..]| {

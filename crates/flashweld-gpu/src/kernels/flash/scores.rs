@@ -209,6 +209,14 @@ fn apply_fetched(scores: &mut Array<f32>, fetched: &Array<U4>, #[comptime] confi
     }
 }
 
+/// A bit for each of a lane's 32 columns from key `base`, two of every eight, that comes before key `end`.
+#[cube]
+fn columns_before(end: usize, base: usize) -> u32 {
+    let keys = (max(end, base) - base) as u32;
+    let count = keys / 8 * 2 + min(keys % 8, 2u32);
+    select(count >= 32, 0xFFFF_FFFFu32, (1u32 << (count % 32)) - 1)
+}
+
 /// Turns a lane's dot products with the block at `first_key` into scores.
 #[cube]
 pub fn adjust(
@@ -247,10 +255,18 @@ pub fn adjust(
         on_an_edge = on_an_edge || first_key < row.first_key || first_key + config.block > row.first_key + row.seen;
     }
     if on_an_edge {
+        // A bit for each score takes fewer instructions than comparing each.
+        let mut shown = Array::<u32>::new(comptime![config.lane_rows()]);
+        #[unroll]
+        for index in 0..comptime![config.lane_rows()] {
+            let row = rows.index(index);
+            shown[index] = columns_before(row.first_key + row.seen, base) & !columns_before(row.first_key, base);
+        }
         #[unroll]
         for index in 0..comptime![config.lane_scores()] {
             let (row, column) = comptime![place(index, config.block)];
-            scores[index] = rows.index(row).windowed(scores[index], base + column, config);
+            let bit = comptime![1u32 << (column / 8 * 2 + column % 2)];
+            scores[index] = select(shown[row] & bit != 0, scores[index], minus_infinity(config.target));
         }
     }
 }

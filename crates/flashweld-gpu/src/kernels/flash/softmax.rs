@@ -1,7 +1,8 @@
 //! The online softmax of a lane's rows.
 //!
 //! Probabilities are taken against a *level*, which follows the row's maximum only when that has risen well above it.
-//! So the outputs are seldom rescaled, and the result is the same, since the sum uses the same level.
+//! So the outputs are seldom rescaled, and the result is the same, since the sum uses the same level. A kernel can even
+//! leave out the maximum: it tries the levels that it has, and [raises](Softmax::raise) them only where the sums overflow.
 
 use std::f32::consts::{LN_2, LOG2_E};
 
@@ -24,8 +25,10 @@ use crate::kernels::{
     ptx,
 };
 
-/// Probabilities reach at most two to this power, which f16 holds.
+/// A level rises only for a probability above two to this power.
 const HEADROOM: f32 = 8.0;
+/// A lane's sum over a block is below this unless one of its 32 probabilities is that large. It is within f16's range.
+const OVERFLOW: f32 = 8192.0;
 /// Above this exponent, a level's own rounding would show if it were multiplied before it is subtracted.
 const LARGE_EXPONENT: f32 = 512.0;
 
@@ -115,6 +118,43 @@ impl Softmax {
 
     /// Turns a block's scores, which each row's positive factor has yet to multiply, into probabilities.
     pub fn step(&mut self, scores: &mut Array<f32>, factors: &Array<f32>, #[comptime] config: Flash) {
+        let exponents = self.raise(scores, factors, &filled::<bool>(true, comptime![config.lane_rows()]), config);
+        let sums = exponents.exponentiate(scores, config);
+        self.add(&sums, config);
+    }
+
+    /// The exponents at the present levels, which are right unless [`Softmax::overflows`] says otherwise.
+    pub fn exponents(&self, factors: &Array<f32>, #[comptime] config: Flash) -> Exponents {
+        let (rows, unit) = (comptime![config.lane_rows()], deferred_scale(config) * LOG2_E);
+        let mut exponents = Exponents { units: Array::<f32>::new(rows), levels: Array::<f32>::new(rows) };
+        #[unroll]
+        for row in 0..rows {
+            exponents.units[row] = unit * factors[row];
+            exponents.levels[row] = self.levels[row] * unit;
+        }
+        exponents
+    }
+
+    /// Whether a row's level will not do for a block, by this lane's sum. That is so until it has seen a key.
+    pub fn overflows(&self, sum: f32, #[comptime] row: usize, #[comptime] config: Flash) -> bool {
+        !((sum <= OVERFLOW) & ((self.levels[row] * (deferred_scale(config) * LOG2_E)).abs() <= LARGE_EXPONENT))
+    }
+
+    pub fn add(&mut self, sums: &Array<f32>, #[comptime] config: Flash) {
+        #[unroll]
+        for row in 0..comptime![config.lane_rows()] {
+            self.sums[row] += sums[row];
+        }
+    }
+
+    /// Raises the levels of those `wanted` rows whose scores are well above them. Huge levels are subtracted here.
+    pub fn raise(
+        &mut self,
+        scores: &mut Array<f32>,
+        factors: &Array<f32>,
+        wanted: &Array<bool>,
+        #[comptime] config: Flash,
+    ) -> Exponents {
         let rows = comptime![config.lane_rows()];
         let mut largest = filled::<f32>(minus_infinity(config.target), comptime![2 * rows]);
         #[unroll]
@@ -137,7 +177,7 @@ impl Softmax {
             let top = across_lanes::<f32>(max(largest[2 * row], largest[2 * row + 1]), 1usize, 4usize, Reduce::Max)
                 * factors[row];
             let old = self.levels[row];
-            let rises = top > old && (top - old) * unit > HEADROOM;
+            let rises = wanted[row] && top > old && (top - old) * unit > HEADROOM;
             self.levels[row] = select(rises, top, old);
             self.carried[row] = select(rises, probability(old, top, config), 1.0f32);
             self.sums[row] *= self.carried[row];
@@ -157,12 +197,7 @@ impl Softmax {
                 scores[index] = rounded_product(scores[index], early[row], config) - subtracted[row];
             }
         }
-        #[unroll]
-        for index in 0..comptime![config.lane_scores()] {
-            let row = comptime![place(index, config.block).0];
-            scores[index] = exp2(fma(scores[index], units[row], -exponents[row]), config);
-            self.sums[row] += scores[index];
-        }
+        Exponents { units, levels: exponents }
     }
 
     /// Whether the last step changed a level.
@@ -188,6 +223,28 @@ impl Softmax {
                 outputs[index] *= self.carry(index, config);
             }
         }
+    }
+}
+
+/// A probability is two to the power `score * unit - level`, with those of its row.
+#[derive(CubeType)]
+pub struct Exponents {
+    units: Array<f32>,
+    levels: Array<f32>,
+}
+
+#[cube]
+impl Exponents {
+    /// Turns scores into probabilities, and returns the lane's sum of each row.
+    pub fn exponentiate(&self, scores: &mut Array<f32>, #[comptime] config: Flash) -> Array<f32> {
+        let mut sums = Array::<f32>::new(comptime![config.lane_rows()]);
+        #[unroll]
+        for index in 0..comptime![config.lane_scores()] {
+            let (row, column) = comptime![place(index, config.block)];
+            scores[index] = exp2(fma(scores[index], self.units[row], -self.levels[row]), config);
+            sums[row] = if comptime![column == 0] { scores[index] } else { sums[row] + scores[index] };
+        }
+        sums
     }
 }
 

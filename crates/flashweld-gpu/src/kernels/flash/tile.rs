@@ -177,6 +177,12 @@ impl Tile {
         (select(live, self.first_query + within, self.first_query), self.first_head + row % size(Size::Pack), live)
     }
 
+    /// The end of the keys that the rows up to `row` see.
+    pub fn end_key(&self, row: usize) -> usize {
+        let (_, end) = visible((self.first_query + row / size(Size::Pack)) as i32 + self.shift, self.keys);
+        end
+    }
+
     /// Where a query's row starts in the queries, the output or the log-sum-exp.
     pub fn query_row(&self, #[comptime] tensor: Tensor, query: usize, head: usize) -> usize {
         row_start(tensor, self.batch, self.query_start + query, head)

@@ -131,6 +131,7 @@ impl Project {
             copies: 1,
             reading_warps: teams,
             lanes_read: true,
+            paired: false,
             target,
         }
     }

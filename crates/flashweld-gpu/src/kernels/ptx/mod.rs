@@ -1,13 +1,14 @@
 //! Every line of inline PTX, as named primitives. Those that take a [`Target`] do nothing where it lacks them.
 //! Shared-memory addresses are `u32` and global ones `u64`.
 
+mod cluster;
 mod pipeline;
 mod warp;
 pub mod warpgroup;
 
 use cubecl::prelude::*;
 
-pub use self::{pipeline::*, warp::*};
+pub use self::{cluster::*, pipeline::*, warp::*};
 use crate::Target;
 
 /// About how long a kernel takes to be placed. It is less than any kernel of a layer runs.

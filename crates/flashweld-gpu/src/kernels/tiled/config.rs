@@ -30,15 +30,18 @@ pub struct Operand {
     pub dtype: Dtype,
     /// Whether any matrix is quantized.
     pub has_codes: bool,
+    /// The 16-bit terms whose sum is an activation, or a weight: two for F32 matrices. Each has boxes of its own, in turns.
+    pub terms: usize,
 }
 
 impl Operand {
     pub fn of(matrices: &[MatrixShape]) -> Self {
-        let all_bf16 = matrices.iter().all(|matrix| matrix.layout() == Layout::BF16);
+        let all = |layout| matrices.iter().all(|matrix| matrix.layout() == layout);
         Self {
             columns: matrices[0].columns,
-            dtype: if all_bf16 { Dtype::BF16 } else { Dtype::F16 },
+            dtype: if all(Layout::BF16) || all(Layout::F32) { Dtype::BF16 } else { Dtype::F16 },
             has_codes: matrices.iter().any(|matrix| matrix.layout().is_quantized()),
+            terms: 1 + usize::from(all(Layout::F32)),
         }
     }
 
@@ -74,6 +77,8 @@ pub struct Tiled {
     pub input_stages: usize,
     /// The columns of a stage of activations.
     pub input_columns: usize,
+    /// The cubes that take a tile together: one, or a pair, which divides its rows and shares its activations.
+    pub cubes: usize,
     pub target: Target,
 }
 
@@ -105,14 +110,14 @@ impl Tiled {
         self.warps * self.slabs
     }
 
-    /// The rows that a tile has of one matrix.
+    /// The rows that a cube has of one matrix.
     pub fn output_rows(&self) -> usize {
         self.strips() * TILE_ROWS / if self.is_gated() { 2 } else { 1 }
     }
 
     /// The tiles that one set of tokens has in the matrices before `index`.
     pub fn row_tiles_before(&self, index: usize) -> usize {
-        self.shapes().take(index).map(|shape| shape.rows.div_ceil(self.output_rows())).sum()
+        self.shapes().take(index).map(|shape| shape.rows.div_ceil(self.cubes * self.output_rows())).sum()
     }
 
     pub fn row_tiles(&self) -> usize {
@@ -136,6 +141,7 @@ impl Tiled {
             copies: self.strips(),
             reading_warps: self.warps,
             lanes_read: true,
+            paired: false,
             target: self.target,
         }
     }
@@ -143,15 +149,26 @@ impl Tiled {
     pub fn input_pipe(&self) -> PipeShape {
         PipeShape {
             stages: self.input_stages,
-            stage_bytes: self.input_columns / BOX_COLUMNS * self.box_bytes(),
+            stage_bytes: self.input_columns / BOX_COLUMNS * self.operand.terms * self.box_bytes(),
             copies: 1,
             lanes_read: !self.target.has_wgmma(),
+            paired: self.cubes > 1,
             ..self.weight_pipe()
         }
     }
 
     pub fn box_bytes(&self) -> usize {
         self.tokens * ROW_BYTES
+    }
+
+    /// Where the box with a column's term starts in a stage of activations.
+    pub fn box_offset(&self, column: usize, term: usize) -> usize {
+        (column / BOX_COLUMNS * self.operand.terms + term) * self.box_bytes()
+    }
+
+    /// The terms of the weights and of the activations that are multiplied. That of the two small ones is left out.
+    pub fn products(&self) -> &'static [(usize, usize)] {
+        if self.operand.terms == 1 { &[(0, 0)] } else { &[(1, 0), (0, 1), (0, 0)] }
     }
 
     /// The shared memory of a cube, with room for its alignment.

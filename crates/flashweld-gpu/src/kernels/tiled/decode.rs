@@ -12,7 +12,7 @@ use flashweld_core::{
 
 use super::config::{Operand, STRETCH_COLUMNS, Tiled};
 use crate::kernels::{
-    U2,
+    F4, U2,
     collective::{filled, unit, unpack_pair, vector2},
     ptx,
     weights::{BYTE_BASE, RowGroup, chunk_groups, has_offsets, unsigned_bias},
@@ -29,7 +29,13 @@ fn lane_quad(step: usize) -> usize {
 #[cube]
 pub fn stretch_quad(step: usize, t: usize, #[comptime] operand: Operand) -> usize {
     let quad = lane_quad(step);
-    if operand.has_codes { 8 * t + quad } else { quad / 2 * 8 + 2 * t + quad % 2 }
+    if operand.has_codes {
+        8 * t + quad
+    } else if comptime![operand.terms > 1] {
+        4 * step + t
+    } else {
+        quad / 2 * 8 + 2 * t + quad % 2
+    }
 }
 
 /// Where one of a lane's rows is in a stage.
@@ -142,22 +148,35 @@ pub struct Row {
 
 #[cube]
 impl Row {
-    /// The four weights of a step, as two pairs.
-    pub fn weights(&self, #[comptime] step: usize) -> U2 {
-        let layout = comptime![self.source.matrix.layout()];
+    /// The four weights of a step, as two pairs for each term.
+    pub fn weights(&self, #[comptime] step: usize) -> Array<U2> {
+        let (layout, operand) = comptime![(self.source.matrix.layout(), self.source.config.operand)];
+        let mut terms = Array::<U2>::new(operand.terms);
         if comptime![layout.is_quantized()] {
             let quad = comptime![lane_quad(step)];
-            vector2::<u32>(self.decode(quad, 0usize, layout), self.decode(quad, 1usize, layout))
+            terms[0] = vector2::<u32>(self.decode(quad, 0usize, layout), self.decode(quad, 1usize, layout));
         } else {
-            let operand = comptime![self.source.config.operand];
             let quad =
                 comptime![self.stretch * STRETCH_COLUMNS / 4] + stretch_quad(step.runtime(), unit() % 4, operand);
-            let reader = self.source.group(quad / 2);
-            let first = comptime![lane_quad(step) % 2 * 2];
-            let low = reader.load(comptime![layout.code_offset(1, first)], reader.element, 4usize);
-            let high = reader.load(comptime![layout.code_offset(1, first + 1)], reader.element, 4usize);
-            vector2::<u32>(as_dtype(low, layout, operand.dtype), as_dtype(high, layout, operand.dtype))
+            let reader = self.source.group(quad / comptime![layout.group_columns() / 4]);
+            if comptime![layout == Layout::F32] {
+                let mut floats = F4::new(0.0f32);
+                #[unroll]
+                for plane in 0..4usize {
+                    let bits = reader.load(comptime![layout.code_offset(1, plane)], reader.element, 4usize);
+                    floats.insert(plane, f32::reinterpret(bits));
+                }
+                let rounded = as_terms(floats, operand);
+                terms[0] = rounded[0];
+                terms[1] = rounded[1];
+            } else {
+                let first = comptime![lane_quad(step) % 2 * 2];
+                let low = reader.load(comptime![layout.code_offset(1, first)], reader.element, 4usize);
+                let high = reader.load(comptime![layout.code_offset(1, first + 1)], reader.element, 4usize);
+                terms[0] = vector2::<u32>(as_dtype(low, layout, operand.dtype), as_dtype(high, layout, operand.dtype));
+            }
         }
+        terms
     }
 
     fn decode(&self, #[comptime] quad: usize, #[comptime] pair: usize, #[comptime] layout: Layout) -> u32 {
@@ -185,4 +204,26 @@ fn as_dtype(pair: u32, #[comptime] layout: Layout, #[comptime] dtype: Dtype) -> 
     } else {
         pair
     }
+}
+
+/// Rounds a quad to two pairs for each term. A later term is what the earlier ones left.
+#[cube]
+pub fn as_terms(quad: F4, #[comptime] operand: Operand) -> Array<U2> {
+    let mut terms = Array::<U2>::new(operand.terms);
+    let mut rest = quad;
+    #[unroll]
+    for term in 0..operand.terms {
+        let mut pairs = U2::new(0u32);
+        #[unroll]
+        for pair in 0..2usize {
+            let (low, high) = (rest.extract(comptime![2 * pair]), rest.extract(comptime![2 * pair + 1]));
+            let word = ptx::pack_pair(low, high, operand.dtype);
+            let rounded = unpack_pair(word, operand.dtype);
+            pairs.insert(pair, word);
+            rest.insert(comptime![2 * pair], low - rounded.extract(0usize));
+            rest.insert(comptime![2 * pair + 1], high - rounded.extract(1usize));
+        }
+        terms[term] = pairs;
+    }
+    terms
 }

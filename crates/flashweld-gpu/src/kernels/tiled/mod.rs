@@ -3,6 +3,9 @@
 //! A persistent cube multiplies tiles of 64 to 256 rows by 8 to 256 tokens. Two producer warps copy packed weights and
 //! [staged](stage) 16-bit activations to shared memory. Each consumer warp decodes its own rows to f16 in registers, where
 //! they are the left operand of `wgmma` or `mma.sync`. The sums are f32.
+//!
+//! Wide tiles would ask more of L2 than it can give, so on Hopper a pair of cubes takes twice the rows, and one copy of the
+//! activations goes to both.
 
 mod config;
 pub mod cooperative;
@@ -53,6 +56,10 @@ impl Program for Tiled {
         self.target.shared_bytes / 2 + SWIZZLE_BYTES
     }
 
+    fn is_paired(&self) -> bool {
+        self.cubes > 1
+    }
+
     fn expand(&self, scope: &Scope) {
         tiled::expand(scope, *self);
     }
@@ -74,7 +81,11 @@ fn tiled(#[comptime] config: Tiled) {
         weights.open();
         inputs.open();
     }
-    sync_cube();
+    if comptime![config.cubes > 1] {
+        ptx::sync_pair();
+    } else {
+        sync_cube();
+    }
 
     // Taken from one lane, so that the compiler knows that a warp agrees on it.
     let warp = plane_broadcast(UNIT_POS_X / 32, 0u32) as usize;

@@ -103,18 +103,23 @@ impl Consumer {
             #[unroll]
             for batch in 0..comptime![STRETCH_STEPS / config.batch] {
                 let first = comptime![batch * config.batch];
-                let mut left = Array::<U4>::new(comptime![config.batch * config.slabs]);
+                let terms = comptime![config.operand.terms];
+                let mut left = Array::<U4>::new(comptime![config.batch * config.slabs * terms]);
                 #[unroll]
                 for index in 0..comptime![config.batch * config.slabs] {
                     let (step, slab) = comptime![(first + index / config.slabs, index % config.slabs)];
-                    let top = rows.index(comptime![2 * slab]).weights(step);
-                    let bottom = rows.index(comptime![2 * slab + 1]).weights(step);
-                    left[index] = vector4::<u32>(
-                        top.extract(0usize),
-                        bottom.extract(0usize),
-                        top.extract(1usize),
-                        bottom.extract(1usize),
-                    );
+                    let tops = rows.index(comptime![2 * slab]).weights(step);
+                    let bottoms = rows.index(comptime![2 * slab + 1]).weights(step);
+                    #[unroll]
+                    for term in 0..terms {
+                        let (top, bottom) = (tops[term], bottoms[term]);
+                        left[comptime![index * terms + term]] = vector4::<u32>(
+                            top.extract(0usize),
+                            bottom.extract(0usize),
+                            top.extract(1usize),
+                            bottom.extract(1usize),
+                        );
+                    }
                 }
                 self.multiply_batch(
                     sums,
@@ -171,10 +176,14 @@ fn start_wgmmas(left: &Array<U4>, stage: u32, #[comptime] first_column: usize, #
     #[unroll]
     for index in 0..comptime![config.batch * config.slabs] {
         let column = comptime![first_column + index / config.slabs * STEP_COLUMNS];
-        let b =
-            warpgroup::advance(right, comptime![column / BOX_COLUMNS * config.box_bytes() + column % BOX_COLUMNS * 2]);
         let registers = comptime![config.sum_registers(index % config.slabs)];
-        warpgroup::multiply(registers, left[index], b, true, false, comptime![Product::Floats(config.operand.dtype)]);
+        #[unroll]
+        for product in 0..comptime![config.products().len()] {
+            let (weight, input) = comptime![config.products()[product]];
+            let a = left[comptime![index * config.operand.terms + weight]];
+            let b = warpgroup::advance(right, comptime![config.box_offset(column, input) + column % BOX_COLUMNS * 2]);
+            warpgroup::multiply(registers, a, b, true, false, comptime![Product::Floats(config.operand.dtype)]);
+        }
     }
     warpgroup::commit();
 }
@@ -189,11 +198,12 @@ fn run_mmas(
     #[comptime] config: Tiled,
 ) {
     #[unroll]
-    for pair in 0..comptime![config.batch / 2] {
+    for round in 0..comptime![config.batch / 2 * config.products().len()] {
+        let (pair, (weight, input)) =
+            comptime![(round / config.products().len(), config.products()[round % config.products().len()])];
         let column = comptime![first_column + 2 * pair * STEP_COLUMNS];
         let vector = (comptime![column % BOX_COLUMNS / 8] + unit() % 32 / 8) ^ (unit() % 8);
-        let start = stage
-            + (comptime![column / BOX_COLUMNS * config.box_bytes()] + unit() % 8 * ROW_BYTES + 16 * vector) as u32;
+        let start = stage + (comptime![config.box_offset(column, input)] + unit() % 8 * ROW_BYTES + 16 * vector) as u32;
         #[unroll]
         for tokens in 0..comptime![config.tokens / FRAGMENT_TOKENS] {
             let right = ptx::load_matrices(start + comptime![(tokens * FRAGMENT_TOKENS * ROW_BYTES) as u32], false);
@@ -201,8 +211,8 @@ fn run_mmas(
             for index in 0..comptime![2 * config.slabs] {
                 let (step, at) = comptime![(index / config.slabs, tokens * config.slabs + index % config.slabs)];
                 let b = vector2::<u32>(right.extract(comptime![2 * step]), right.extract(comptime![2 * step + 1]));
-                sums[at] =
-                    ptx::mma(left[comptime![2 * pair * config.slabs + index]], b, sums[at], config.operand.dtype);
+                let a = left[comptime![(2 * pair * config.slabs + index) * config.operand.terms + weight]];
+                sums[at] = ptx::mma(a, b, sums[at], config.operand.dtype);
             }
         }
     }

@@ -5,7 +5,7 @@ use flashweld_core::operand::Role;
 
 use super::{
     config::{FRAGMENT_TOKENS, Tiled},
-    work::{Place, sharer_of},
+    work::{Place, own_part, sharer_of},
 };
 use crate::kernels::{
     F2, F4,
@@ -27,7 +27,7 @@ pub fn join(sums: &mut Array<F4>, tile: usize, #[comptime] config: Tiled) -> boo
     let (fragments, units) = comptime![(config.fragments(), config.consumer_units())];
     let mut partials = operand::<F4>(Role::Scratch);
     // From one segment to the next, the cube or the tile rises, so their sum numbers the segments.
-    let own = (cube_index(config.target) + tile) * comptime![fragments * units] + unit();
+    let own = own_part(cube_index(config.target) / config.cubes + tile, config) * comptime![fragments * units] + unit();
     #[unroll]
     for fragment in 0..fragments {
         partials[own + comptime![fragment * units]] = sums[fragment];
@@ -37,7 +37,7 @@ pub fn join(sums: &mut Array<F4>, tile: usize, #[comptime] config: Tiled) -> boo
     sync_plane();
     let mut arrived = 0u32;
     if unit() % 32 == 0 {
-        let counter = tile * config.warps + unit() / 32;
+        let counter = own_part(tile, config) * config.warps + unit() / 32;
         arrived = ptx::count_arrival(&operand::<u32>(Role::Counters), counter, (last - first) as u32);
     }
     sync_plane();
@@ -51,7 +51,7 @@ pub fn join(sums: &mut Array<F4>, tile: usize, #[comptime] config: Tiled) -> boo
         for start in range_stepped(first, last + 1, together) {
             #[unroll]
             for part in 0..together {
-                let at = (min(start + part, last) + tile) * comptime![fragments * units] + unit();
+                let at = own_part(min(start + part, last) + tile, config) * comptime![fragments * units] + unit();
                 #[unroll]
                 for fragment in 0..fragments {
                     let loaded = partials[at + comptime![fragment * units]];

@@ -91,4 +91,5 @@ pub fn copy_inputs(pipe: &mut Pipe, #[comptime] config: Tiled) {
         }
         segment.advance(config);
     }
+    pipe.close();
 }

@@ -10,12 +10,12 @@ use flashweld_core::{layout::GROUP_CODES, operand::Role};
 
 use super::{
     config::{Operand, STEP_COLUMNS, STRETCH_COLUMNS, STRETCH_STEPS},
-    decode::stretch_quad,
+    decode::{as_terms, stretch_quad},
 };
 use crate::{
     Target,
     kernels::{
-        F2, F4, Program, U4,
+        F2, F4, Program, U2, U4,
         activations::{dot4, inverse_rms, load_quad},
         collective::{Reduce, across_lanes, cube_index, pack_halves, unit},
         operands::{Setting, operand, read, setting},
@@ -229,17 +229,23 @@ fn store_step(quads: &Array<F4>, scale: f32, token: usize, step: usize, #[compti
 #[cube]
 fn store_in_boxes(quads: &Array<F4>, scale: f32, token: usize, step: usize, #[comptime] config: Stage) {
     let (box_steps, tile_tokens) = (comptime![BOX_COLUMNS / STEP_COLUMNS], setting(TILE_TOKENS) as usize);
-    let row = (token / tile_tokens * comptime![config.steps() / box_steps] + step / box_steps) * tile_tokens
-        + token % tile_tokens;
+    let terms = comptime![config.operand.terms];
+    let first_box = (token / tile_tokens * comptime![config.steps() / box_steps] + step / box_steps) * terms;
+    let mut rounded = Sequence::<Array<U2>>::new();
+    #[unroll]
+    for t in 0..4usize {
+        rounded.push(as_terms(quads[t] * F4::new(scale), config.operand));
+    }
     let mut staged = operand::<U4>(Role::Staged);
     #[unroll]
-    for pair in 0..2usize {
+    for index in 0..comptime![2 * terms] {
+        let (term, pair) = comptime![(index / 2, index % 2)];
         let mut words = U4::new(0u32);
         #[unroll]
         for t in 0..4usize {
-            let (low, high) = (quads[t].extract(comptime![2 * pair]), quads[t].extract(comptime![2 * pair + 1]));
-            words.insert(t, ptx::pack_pair(low * scale, high * scale, config.operand.dtype));
+            words.insert(t, rounded.index(t)[term].extract(pair));
         }
+        let row = (first_box + term) * tile_tokens + token % tile_tokens;
         staged[8 * row + ((step % box_steps * 2 + pair) ^ (token % 8))] = words;
     }
 }

@@ -1,7 +1,7 @@
 //! Which cube multiplies what. Every warp of a cube walks through the same *segments*: a tile, and a range of its slices.
 //!
 //! The first tiles are those that would not fill a wave. Their slices form one sequence, of which each *sharer* takes an
-//! even part. The other tiles go whole to the cubes in turn.
+//! even part. The other tiles go whole to the cubes in turn. Where cubes work in pairs, a pair counts as one.
 
 use cubecl::prelude::*;
 
@@ -31,7 +31,7 @@ pub struct Segment {
 #[derive(CubeType)]
 pub struct Place {
     pub matrix: usize,
-    /// Its number among the tiles of that matrix's rows, and among those of the tokens.
+    /// The number of the cube's part among those of that matrix's rows, and the tile's among those of the tokens.
     pub row_tile: usize,
     pub token_tile: usize,
 }
@@ -39,6 +39,12 @@ pub struct Place {
 #[cube]
 pub fn token_tiles(#[comptime] config: Tiled) -> usize {
     (token_count() + comptime![config.tokens - 1]) / config.tokens
+}
+
+/// The number of this cube's part of a tile.
+#[cube]
+pub fn own_part(tile: usize, #[comptime] config: Tiled) -> usize {
+    tile * config.cubes + cube_index(config.target) % config.cubes
 }
 
 #[cube]
@@ -61,7 +67,7 @@ pub fn sharer_of(tile: usize, slice: usize, #[comptime] config: Tiled) -> usize 
 #[cube]
 impl Segment {
     pub fn first_of_cube(#[comptime] config: Tiled) -> Segment {
-        let (cube, slices) = (cube_index(config.target), comptime![config.operand.slices()]);
+        let (cube, slices) = (cube_index(config.target) / config.cubes, comptime![config.operand.slices()]);
         let start = share_start(cube, config);
         let mut segment = Segment {
             tile: 0usize,
@@ -85,7 +91,7 @@ impl Segment {
             self.tile = self.next_whole;
             self.first = 0;
             self.end = slices;
-            self.next_whole += setting(Setting::Cubes) as usize;
+            self.next_whole += setting(Setting::Cubes) as usize / config.cubes;
         }
     }
 
@@ -115,6 +121,6 @@ impl Segment {
                 row_tile = row - comptime![config.row_tiles_before(index)];
             }
         }
-        Place { matrix, row_tile, token_tile: band_start + within % width }
+        Place { matrix, row_tile: own_part(row_tile, config), token_tile: band_start + within % width }
     }
 }

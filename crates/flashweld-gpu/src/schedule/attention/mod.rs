@@ -12,7 +12,7 @@ use flashweld_core::{
     operand::Role,
 };
 
-use self::tiles::shape;
+use self::tiles::{shape, with_third_consumer};
 use super::{Launch, Schedule, Scratch, TensorMap};
 use crate::{
     Target,
@@ -32,6 +32,8 @@ use crate::{
 const SECTION_BYTES: usize = 16 << 20;
 /// A split of fewer blocks costs more to start and merge than it gains.
 const MIN_SPLIT_BLOCKS: usize = 4;
+/// A third consumer gains from this many keys for each dimension of the values.
+const THIRD_KEYS_PER_DIM: usize = 16;
 const MAX_SPLITS: usize = 64;
 /// The elements in 16 bytes, at which the matrix levels load and store.
 const VECTOR_ELEMENTS: usize = 8;
@@ -39,14 +41,14 @@ const VECTOR_ELEMENTS: usize = 8;
 const COOPERATIVE_DIMS: usize = 256;
 
 /// How a call's queries fall into tiles.
-struct Tiling {
+struct Packing {
     pack: usize,
     tile_queries: usize,
     tiles: usize,
     lanes: usize,
 }
 
-impl Tiling {
+impl Packing {
     /// Packs as many heads into a tile as makes the fewest tiles, and as few as that needs.
     fn of(attention: &Attention, config: &Flash) -> Self {
         // A key's product with the queries' mean is one head's.
@@ -119,7 +121,7 @@ impl Problem {
         let pipelined = attention.pipelining != Switch::Off;
         let [plain, subtiled] = [false, true]
             .map(|subtiled| shape(variant, pass, attention.algorithm, obstacle.is_none(), subtiled, pipelined, target));
-        let items = |config: &Flash| Tiling::of(attention, config).count() * config.slices();
+        let items = |config: &Flash| Packing::of(attention, config).count() * config.slices();
         let most_splits = |config: &Flash| match config.level {
             _ if pass != Pass::Forward => 1,
             Level::Naive => 1,
@@ -136,13 +138,19 @@ impl Problem {
         let (large, small) = (items(&subtiled), items(&plain));
         let subtiles_pay =
             2 * large < small || 3 * large <= 2 * small && 2 * large * most_splits(&subtiled) > target.processors;
+        let tallest = with_third_consumer(subtiled);
+        // Its tiles must be long, mostly full, and too many for the last wave to matter.
+        let third_pays = |config: &Flash| {
+            seen_keys(attention, config.tile_rows()) >= THIRD_KEYS_PER_DIM * config.slice
+                && (2 * target.processors..=large * 4 / 5).contains(&items(config))
+        };
         let config = match attention.subtiling {
-            Switch::On => subtiled,
-            Switch::Auto if subtiles_can_pay && subtiles_pay => subtiled,
+            Switch::On => tallest.unwrap_or(subtiled),
+            Switch::Auto if subtiles_can_pay && subtiles_pay => tallest.filter(third_pays).unwrap_or(subtiled),
             Switch::Auto | Switch::Off => plain,
         };
 
-        let tiling = Tiling::of(attention, &config);
+        let tiling = Packing::of(attention, &config);
         let naive = config.level == Level::Naive;
         let unsplit = tiling.count() * config.slices();
         let splits = (target.processors / unsplit).clamp(1, most_splits(&config));
@@ -181,7 +189,9 @@ impl Problem {
             schedule.spares.push(Arc::new(merge));
         }
         if attention.subtiling == Switch::Auto && subtiles_can_pay {
-            schedule.spares.push(Arc::new(if config == plain { subtiled } else { plain }));
+            for other in [plain, subtiled].into_iter().chain(tallest).filter(|&other| other != config) {
+                schedule.spares.push(Arc::new(other));
+            }
         }
 
         let level = match (config.level, obstacle) {
@@ -209,7 +219,7 @@ impl Problem {
     }
 
     /// Gives a launch the sizes, and tells it where its operands are.
-    fn describe(&self, mut launch: Launch, tiling: &Tiling) -> Launch {
+    fn describe(&self, mut launch: Launch, tiling: &Packing) -> Launch {
         let (attention, mask_strides) = (&self.attention, self.mask_strides);
         launch.aliases.clone_from(&self.aliases);
         let reach = |limit: Option<usize>| limit.unwrap_or(usize::MAX).min(2 * MAX_LENGTH);
@@ -256,7 +266,7 @@ impl Problem {
     }
 
     /// The loaded tensors by dimension, head, token and batch.
-    fn tensor_maps(&self, config: &Flash, tiling: &Tiling) -> Vec<TensorMap> {
+    fn tensor_maps(&self, config: &Flash, tiling: &Packing) -> Vec<TensorMap> {
         let map = |tensor: Tensor, heads, tokens| {
             let (extent, strides) = self.tensors[tensor as usize];
             let [batch, token, head] = used_strides(extent, strides);

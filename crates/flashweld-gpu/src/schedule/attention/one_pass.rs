@@ -4,7 +4,7 @@ use flashweld_core::attention::{Algorithm, AttentionBackward, Dtype, Switch, Win
 
 use super::{
     super::{Launch, Schedule, clear},
-    Problem, Tiling, seen_keys,
+    Packing, Problem, seen_keys,
     tiles::shape,
 };
 use crate::{
@@ -55,7 +55,7 @@ impl<'a> OnePass<'a> {
         let whole_blocks = forward.extents()[0].tokens >= 4 * self.config.block;
         whole_blocks
             && scores >= LEAST_SCORES
-            && Tiling::of(&self.over_keys.attention, &self.config).count() >= self.config.target.processors
+            && Packing::of(&self.over_keys.attention, &self.config).count() >= self.config.target.processors
     }
 
     pub fn add(mut self, schedule: &mut Schedule) -> String {
@@ -65,7 +65,7 @@ impl<'a> OnePass<'a> {
             [(ARRIVALS, schedule.reserve(pieces * size_of::<u32>())), (SUMS, schedule.reserve(pieces * PIECE_BYTES))];
         schedule.launches.push(clear(ARRIVALS, Dtype::F32, pieces, target).redirect(&places));
 
-        let tiling = Tiling::of(&self.over_keys.attention, &self.config);
+        let tiling = Packing::of(&self.over_keys.attention, &self.config);
         self.over_keys.attention.subtiling = Switch::On;
         self.over_keys.redirected.extend(places);
         self.over_keys.least_section = if self.unordered { 1 } else { target.processors.div_ceil(WAVE_TILES) };
@@ -75,7 +75,7 @@ impl<'a> OnePass<'a> {
         let variant = self.over_queries.variant;
         let rounding =
             Flash { variant, pass: Pass::Queries, level: Level::Mma, warps: 4, slice: PIECE_SIDE, ..self.config };
-        let tiling = Tiling::packing(forward, PIECE_SIDE, 1);
+        let tiling = Packing::packing(forward, PIECE_SIDE, 1);
         let launch = Launch::new(RoundPieces(rounding), tiling.count() * rounding.slices(), forward.total_queries());
         schedule
             .launches

@@ -15,6 +15,8 @@ const PORTABLE_SLICE: usize = 128;
 const PORTABLE_BYTES: usize = 110 << 10;
 /// The registers that a `wgmma` lane has for its tiles.
 const TILE_REGISTERS: usize = 192;
+/// The same when there are three consumers.
+const THIRD_REGISTERS: usize = 128;
 /// The same with `mma.sync`, which also loads its operands to registers.
 const MMA_REGISTERS: usize = 168;
 const MAX_BLOCK: usize = 128;
@@ -58,7 +60,7 @@ pub(super) fn shape(
         Algorithm::Flash if matrices => {
             let whole_pieces = variant.page_tokens().is_none_or(|tokens| tokens.is_multiple_of(SWIZZLE_ROWS));
             match (target.has_wgmma() && whole_pieces, pass == Pass::Forward) {
-                (true, true) => hopper(base, subtiled),
+                (true, true) => hopper(base, 1 + usize::from(subtiled)),
                 (true, false) => hopper_backward(base, subtiled),
                 (false, true) => mma(base, subtiled),
                 (false, false) => mma_backward(base, subtiled),
@@ -95,8 +97,17 @@ fn mma(base: Flash, subtiled: bool) -> Flash {
     first_that_fits([wanted, (4, 1), (2, 1)].into_iter().flat_map(with_rows), usize::MAX)
 }
 
-fn hopper(base: Flash, subtiled: bool) -> Flash {
+/// A subtiled kernel with a third consumer, whose products hide more of the softmax, if that leaves it enough registers.
+pub(super) fn with_third_consumer(subtiled: Flash) -> Option<Flash> {
+    let Variant { mask, dropout, soft_cap, alibi, integer, qk_dim, v_dim, .. } = subtiled.variant;
+    let plain = mask.is_none() && !(dropout || soft_cap || alibi) && (integer.is_none() || subtiled.defers_factors());
+    let is_hopper = matches!(subtiled.level, Level::Hopper { .. }) && subtiled.pass == Pass::Forward;
+    (is_hopper && subtiled.pipelined && plain && qk_dim.max(v_dim) <= 128).then(|| hopper(subtiled, 3))
+}
+
+fn hopper(base: Flash, consumers: usize) -> Flash {
     let Flash { variant, slice, pipelined, .. } = base;
+    let most_registers = if consumers > 2 { THIRD_REGISTERS } else { TILE_REGISTERS };
     let masked = variant.mask.is_some();
     // A lane holds its outputs, a block's scores, the last block's probabilities, and its mask.
     let registers = move |block: usize| slice / 2 + block / 2 + block / 4 + if masked { block / 4 } else { 0 };
@@ -105,17 +116,17 @@ fn hopper(base: Flash, subtiled: bool) -> Flash {
     // No block may have keys with two means, or two scales where it takes one.
     let aligned = variant.integer.is_some_and(|integer| integer.block_scales || integer.key_means == KeyMeans::Scores);
     let candidates = blocks
-        .filter(|&block| registers(block) <= TILE_REGISTERS && (block.is_power_of_two() || !aligned))
+        .filter(|&block| registers(block) <= most_registers && (block.is_power_of_two() || !aligned))
         .flat_map(|block| {
             // Without pipelining, ptxas 13.0 gives the queries' registers to the probabilities, though the next block needs them.
             let queries_in_registers = pipelined
+                && consumers <= 2
                 && variant.integer.is_none_or(|integer| integer.block_scales)
                 && registers(block) + variant.qk_dim / 4 <= TILE_REGISTERS;
-            let depths = if pipelined { 2..=MAX_STAGES } else { 1..=1 };
-            let warps = if subtiled { 8 } else { 4 };
+            let depths = if pipelined { consumers.max(2)..=MAX_STAGES } else { 1..=1 };
             depths.rev().map(move |stages| Flash {
                 level: Level::Hopper { stages, queries_in_registers },
-                warps,
+                warps: 4 * consumers,
                 block,
                 ..base
             })

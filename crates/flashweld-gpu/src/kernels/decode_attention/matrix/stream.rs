@@ -61,7 +61,15 @@ impl Attend {
 
     fn pipe(&self) -> PipeShape {
         let Self { stages, target, .. } = *self;
-        PipeShape { stages, stage_bytes: self.stage_bytes(), copies: 1, reading_warps: 1, lanes_read: true, target }
+        PipeShape {
+            stages,
+            stage_bytes: self.stage_bytes(),
+            copies: 1,
+            reading_warps: 1,
+            lanes_read: true,
+            paired: false,
+            target,
+        }
     }
 }
 

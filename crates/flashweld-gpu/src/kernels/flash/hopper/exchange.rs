@@ -40,6 +40,7 @@ impl Flash {
             copies: 32 * self.warps,
             reading_warps: self.warps,
             lanes_read: false,
+            paired: false,
             target: self.target,
         }
     }

@@ -1,22 +1,22 @@
 //! A consumer of the forward pass. With pipelining it starts the next block's first product together with this block's
-//! second, and does the next softmax while that runs. The consumers take turns to start theirs, so that the tensor cores
-//! always have one's products while another is in its softmax.
+//! second, and does the next softmax while the other consumers' products run.
 
 use cubecl::prelude::*;
 
 use super::{
     super::{
         Flash,
-        dropout::drop_some,
         integer::{fetch_scales, restore, row_terms},
         output::store_tile,
-        scores::{Row, adjust, fetch_mask, lane_rows},
+        scores::{adjust, fetch_mask, lane_rows},
         sizes::Tensor,
-        softmax::{Softmax, as_operands},
+        softmax::Softmax,
         terms::Columns,
         tile::Tile,
     },
-    Consumer, ConsumerExpand, clear_sums, start_mixing, step_bytes,
+    Consumer, ConsumerExpand, WARPGROUP_ROWS, clear_sums,
+    progress::{Block, Progress},
+    start_mixing, step_bytes,
 };
 use crate::kernels::{
     U4,
@@ -29,95 +29,85 @@ use crate::kernels::{
 
 #[cube]
 impl Consumer {
-    pub fn run_forward(&mut self, tile: &Tile, #[comptime] config: Flash, #[comptime] in_registers: bool) {
+    pub fn run_forward(
+        &mut self,
+        tile: &Tile,
+        #[comptime] config: Flash,
+        #[comptime] stages: usize,
+        #[comptime] in_registers: bool,
+    ) {
         let mut queries = filled::<U4>(U4::new(0u32), comptime![if in_registers { config.qk_steps() } else { 1 }]);
         if in_registers {
             self.load_queries(&mut queries, config);
             self.queries.release();
         }
-        let mut probabilities = Array::<U4>::new(comptime![config.block / 16]);
-        let mut softmax = Softmax::new(config);
-        let (first, last) = (tile.first_block * config.block, (tile.first_block + tile.blocks - 1) * config.block);
-        if config.pipelined {
-            self.keys.await_full();
-            self.start_scores(&queries, config, in_registers);
-        }
+        let blocks = self.own_blocks(tile, config);
+        let (first, last) = (tile.first_block * config.block, (tile.first_block + blocks - 1) * config.block);
+        self.keys.await_full();
+        self.start_scores(&queries, config, in_registers);
         let rows = lane_rows(tile, config);
-        let terms = row_terms(tile, &rows, config);
+        let (terms, fetched) = (row_terms(tile, &rows, config), fetch_mask(&rows, first, config));
+        let mut progress = Progress { tile: *tile, rows, terms, softmax: Softmax::new(config), last_key: last, config };
         clear_sums(comptime![config.output_registers()]);
 
-        if config.pipelined {
-            let fetched = fetch_mask(&rows, first, config);
-            as_operands(
-                &self.take_scores(
-                    0usize,
-                    tile,
-                    &rows,
-                    &terms,
-                    &fetched,
-                    &mut softmax,
-                    first,
-                    last,
-                    config,
-                    in_registers,
-                ),
-                &mut probabilities,
-                config,
-            );
-            self.values.await_full();
-            for key in range_stepped(first + config.block, last + 1, config.block) {
-                let fetched = fetch_mask(&rows, key, config);
+        let mut probabilities = Array::<U4>::new(comptime![config.block / 16]);
+        let mut block = self.take_scores(&progress, &fetched, first, in_registers);
+        progress.add_raised(&mut block, &filled::<bool>(true, comptime![config.lane_rows()]), &mut probabilities);
+        // With stages to spare the next ones have arrived, and asking for them costs nothing while the products run.
+        let asks_ahead = comptime![config.pipelined && stages > 2];
+        if asks_ahead {
+            if first < last {
                 self.keys.await_full();
-                self.await_turn(config);
-                self.start_scores(&queries, config, in_registers);
-                self.start_outputs(&probabilities, config);
-                self.pass_turn(config);
-                let next = self.take_scores(
-                    1usize,
-                    tile,
-                    &rows,
-                    &terms,
-                    &fetched,
-                    &mut softmax,
-                    key,
-                    last,
-                    config,
-                    in_registers,
-                );
-                // This wait's branch also keeps ptxas from moving the softmax behind the next line.
-                self.values.await_following();
-                warpgroup::wait(0usize);
-                self.values.release();
-                as_operands(&next, &mut probabilities, config);
-                rescale(&softmax, config);
             }
-            self.mix_values(&probabilities, tile, last, config);
-        } else {
-            for key in range_stepped(first, last + 1, config.block) {
-                let fetched = fetch_mask(&rows, key, config);
+            self.values.await_full();
+        }
+        for key in range_stepped(first + config.block, last + 1, config.block) {
+            let fetched = fetch_mask(&progress.rows, key, config);
+            if !config.pipelined {
+                self.mix_values(&probabilities, tile, key - config.block, config);
                 self.keys.await_full();
-                self.start_scores(&queries, config, in_registers);
-                as_operands(
-                    &self.take_scores(
-                        0usize,
-                        tile,
-                        &rows,
-                        &terms,
-                        &fetched,
-                        &mut softmax,
-                        key,
-                        last,
-                        config,
-                        in_registers,
-                    ),
-                    &mut probabilities,
-                    config,
-                );
-                rescale(&softmax, config);
-                self.mix_values(&probabilities, tile, key, config);
+            } else if !asks_ahead {
+                self.keys.await_full();
+                self.values.await_full();
+            }
+            self.start_scores(&queries, config, in_registers);
+            if config.pipelined {
+                self.start_outputs(&probabilities, config);
+            }
+            if asks_ahead {
+                if key < last {
+                    self.keys.await_following();
+                }
+                self.values.await_following();
+            }
+            let mut block = self.take_scores(&progress, &fetched, key, in_registers);
+            if config.pipelined {
+                self.values.release();
+            }
+            if progress.add(&mut block, &mut probabilities) {
+                rescale(&progress.softmax, config);
             }
         }
-        store_tile(tile, &rows, &softmax, &warpgroup::get_all(comptime![config.output_registers()]), config);
+        self.mix_values(&probabilities, tile, last, config);
+        let outputs = warpgroup::get_all(comptime![config.output_registers()]);
+        store_tile(tile, &progress.rows, &progress.softmax, &outputs, config);
+        for _ in blocks..tile.blocks {
+            self.keys.await_full();
+            self.keys.release();
+            self.values.await_full();
+            self.values.release();
+        }
+    }
+
+    /// The tile's blocks up to the last that this consumer's rows see, and at least one.
+    fn own_blocks(&self, tile: &Tile, #[comptime] config: Flash) -> usize {
+        let first_row = self.group as usize * WARPGROUP_ROWS;
+        let end = tile.end_key(first_row + comptime![WARPGROUP_ROWS - 1]);
+        let (_, _, is_live) = tile.locate(first_row);
+        let end_block = select(is_live, (end + comptime![config.block - 1]) / config.block, 0usize);
+        let blocks = clamp(end_block, tile.first_block + 1, tile.first_block + tile.blocks) - tile.first_block;
+        // Taken from one lane, so that the loop's state stays in uniform registers.
+        plane_broadcast(blocks as u32, 0u32) as usize
     }
 
     fn load_queries(&self, queries: &mut Array<U4>, #[comptime] config: Flash) {
@@ -147,40 +137,32 @@ impl Consumer {
         }
     }
 
-    /// Waits for the first product, after which `pending` groups have started. Frees what it read, and returns its probabilities.
-    #[allow(clippy::too_many_arguments)]
+    /// Waits for the products, and frees what the first one read.
     fn take_scores(
         &mut self,
-        #[comptime] pending: usize,
-        tile: &Tile,
-        rows: &Sequence<Row>,
-        terms: &Array<f32>,
+        progress: &Progress,
         fetched: &Array<U4>,
-        softmax: &mut Softmax,
         key: usize,
-        last_key: usize,
-        #[comptime] config: Flash,
         #[comptime] in_registers: bool,
-    ) -> Array<f32> {
-        let columns = Columns { tile: *tile, first_key: key, address: self.terms_address(&self.keys, config) };
+    ) -> Block {
+        let config = comptime![progress.config];
+        let columns = Columns { tile: progress.tile, first_key: key, address: self.terms_address(&self.keys, config) };
         let scales = fetch_scales(&columns, config);
         if comptime![config.variant.integer.is_some()] {
             // This has passed, but its branch keeps ptxas from moving those loads behind the next line.
             self.keys.await_full();
         }
-        warpgroup::wait(pending);
+        warpgroup::wait(0usize);
         let mut scores = warpgroup::get_all(comptime![config.score_registers()]);
-        let factors = restore(&mut scores, rows, terms, &scales, &columns, config);
+        let factors = restore(&mut scores, &progress.rows, &progress.terms, &scales, &columns, config);
         self.keys.release();
         if comptime![!in_registers] {
-            if key == last_key {
+            if key == progress.last_key {
                 self.queries.release();
             }
         }
-        adjust(&mut scores, rows, fetched, key, config);
-        softmax.step(&mut scores, &factors, config);
-        drop_some(&mut scores, rows, key, config);
-        scores
+        adjust(&mut scores, &progress.rows, fetched, key, config);
+        Block { key, scores, factors }
     }
 
     /// Starts `O += P × V`.
@@ -203,10 +185,8 @@ impl Consumer {
 #[cube]
 fn rescale(softmax: &Softmax, #[comptime] config: Flash) {
     let outputs = comptime![config.output_registers()];
-    if plane_any(softmax.has_risen(config)) {
-        #[unroll]
-        for index in 0..outputs.len {
-            warpgroup::set(outputs, index, warpgroup::get(outputs, index) * softmax.carry(index, config));
-        }
+    #[unroll]
+    for index in 0..outputs.len {
+        warpgroup::set(outputs, index, warpgroup::get(outputs, index) * softmax.carry(index, config));
     }
 }

@@ -1,4 +1,4 @@
-//! The main loop on Hopper: a persistent cube with one producer warp, and one or two consumer warpgroups of 64 rows.
+//! The main loop on Hopper: a persistent cube with one producer warp, and one to three consumer warpgroups of 64 rows.
 //!
 //! The producer takes items from a counter, and copies Q, K and V with the tensor memory accelerator. A consumer
 //! multiplies with `wgmma`.
@@ -8,6 +8,7 @@ mod exchange;
 mod forward;
 mod memory;
 mod producer;
+mod progress;
 
 use cubecl::prelude::*;
 
@@ -28,9 +29,6 @@ pub const NAME: &str = "hopper_attention";
 /// The maps of Q, K and V, and of the partner if there is one.
 pub const TENSOR_MAPS: usize = 4;
 const WARPGROUP_ROWS: usize = 64;
-/// How two consumers and the producer share the register file. One consumer needs no such care.
-const CONSUMER_REGISTERS: usize = 232;
-const PRODUCER_REGISTERS: usize = 40;
 /// The first of the named barriers that pass the turn, and of those that each join one consumer's warps.
 const TURNS: u32 = 1;
 const CONSUMER_BARRIERS: u32 = 8;
@@ -40,8 +38,14 @@ impl Flash {
         self.warps / 4
     }
 
+    /// How each consumer and the producer share the register file. One consumer needs no such care.
+    fn registers(&self) -> (usize, usize) {
+        if self.consumers() > 2 { (160, 32) } else { (232, 40) }
+    }
+
+    /// Whether the consumers start their products in turns, which gains nothing in the other passes.
     fn takes_turns(&self) -> bool {
-        self.pipelined && self.consumers() > 1 && !self.is_one_pass()
+        self.pipelined && self.consumers() > 1 && !matches!(self.pass, Pass::Forward | Pass::All)
     }
 
     fn score_registers(&self) -> Registers {
@@ -74,7 +78,7 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
     let consumers = comptime![config.consumers()];
     if group == consumers as u32 {
         if comptime![consumers > 1] {
-            warpgroup::shrink_registers(PRODUCER_REGISTERS);
+            warpgroup::shrink_registers(comptime![config.registers().1]);
         }
         if unit() < comptime![consumers * WARPGROUP + 32] {
             producer::produce(&memory, config, stages);
@@ -86,7 +90,7 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
         }
     } else {
         if comptime![consumers > 1] {
-            warpgroup::grow_registers(CONSUMER_REGISTERS);
+            warpgroup::grow_registers(comptime![config.registers().0]);
         }
         warpgroup::declare(comptime![config.score_registers()]);
         warpgroup::declare(comptime![config.output_registers()]);
@@ -110,12 +114,12 @@ pub fn attend(#[comptime] config: Flash, #[comptime] stages: usize, #[comptime] 
         }
         loop {
             consumer.queries.await_full();
-            let tile = memory.receive();
+            let tile = memory.receive(&consumer.queries);
             if tile.blocks == 0 {
                 break;
             }
             if comptime![config.pass == Pass::Forward] {
-                consumer.run_forward(&tile, config, queries_in_registers);
+                consumer.run_forward(&tile, config, stages, queries_in_registers);
             } else {
                 consumer.run_backward(&tile, &mut exchange, config);
             }

@@ -76,7 +76,7 @@ pub fn produce(memory: &Memory, #[comptime] config: Flash, #[comptime] stages: u
     }
     queries.await_empty();
     if unit() % 32 == 0 {
-        memory.send_end();
+        memory.send_end(&queries);
         ptx::barrier_arrive(queries.full());
     }
 }
@@ -97,7 +97,7 @@ fn load_queries(pipe: &mut Pipe, memory: &Memory, tile: &Tile, #[comptime] confi
     let layout = comptime![Layout::of(Tensor::Queries, &config, stages)];
     pipe.await_empty();
     if unit() % 32 == 0 {
-        memory.send(tile);
+        memory.send(&*pipe, tile);
         let rows = size(Size::Pack) * size(Size::TileQueries);
         ptx::barrier_expect(pipe.full(), (rows * comptime![layout.boxes * ROW_BYTES]) as u32);
         let batch = select(config.variant.packed_queries, 0usize, tile.batch);
