@@ -109,26 +109,25 @@ impl Pair {
             }
         } else if comptime![ending.qkv().is_some()] {
             let qkv = comptime![ending.qkv().unwrap()];
-            if live {
-                if comptime![qkv.cache.is_some() || qkv.rope.is_some()] {
-                    position = read::<u32>(Role::Positions, token);
+            // These read with no branch, so that pairs of one token or of one row share their loads.
+            if comptime![qkv.cache.is_some() || qkv.rope.is_some()] {
+                position = read::<u32>(Role::Positions, min(token, token_count() - 1));
+            }
+            if comptime![qkv.rope.is_some()] {
+                let rope = comptime![qkv.rope.unwrap()];
+                let (within, half) = (row % qkv.heads.dim, comptime![rope.rotary_dim / 2]);
+                let rotated = (matrix < 2) & (within < rope.rotary_dim);
+                turns = select(rotated, read::<u32>(Role::Turns, min(within / 2, comptime![half - 1])), 0u32);
+                if comptime![rope.pairing == RopePairing::Halves] {
+                    first = select(rotated, row - within / 2, first);
+                    second = select(rotated, first + half, second);
                 }
-                if comptime![qkv.rope.is_some()] {
-                    let rope = comptime![qkv.rope.unwrap()];
-                    let within = row % qkv.heads.dim;
-                    if matrix < 2 && within < rope.rotary_dim {
-                        turns = read::<u32>(Role::Turns, within / 2);
-                        if comptime![rope.pairing == RopePairing::Halves] {
-                            first = row - within / 2;
-                            second = first + comptime![rope.rotary_dim / 2];
-                        }
-                    }
-                }
-                if comptime![qkv.bias] {
-                    let start = select(matrix == 0, 0, ending.rows + (matrix - 1) * comptime![ending.kv_rows()]);
-                    first_addend = read::<f32>(Role::Bias, start + first);
-                    second_addend = read::<f32>(Role::Bias, start + second);
-                }
+            }
+            if comptime![qkv.bias] {
+                let start = select(matrix == 0, 0, ending.rows + (matrix - 1) * comptime![ending.kv_rows()]);
+                let last = comptime![ending.rows + 2 * ending.kv_rows() - 1];
+                first_addend = read::<f32>(Role::Bias, min(start + first, last));
+                second_addend = read::<f32>(Role::Bias, min(start + second, last));
             }
         }
         Pair { live, token, matrix, first, second, first_addend, second_addend, position, turns, ending }
@@ -147,47 +146,48 @@ impl Pair {
             }
             let width = table.len() / sequences;
             let entry = self.position as usize / PAGE_TOKENS;
-            if self.live && self.matrix != 0 && entry < width {
-                page = table[sequence * width + entry];
-            }
+            let found = table[min(sequence * width + entry, table.len() - 1)];
+            page = select(self.live & (self.matrix != 0) & (entry < width), found, page);
         }
         page
     }
 
-    /// Writes the results, given the page that [`Pair::find_page`] found.
+    /// [`Pair::write`]s the [`Pair::results`].
     pub fn finish(&self, first_product: f32, second_product: f32, page: u32) {
+        self.write(self.results(first_product, second_product), page);
+    }
+
+    /// It has no branch, so that the arithmetic of several pairs can overlap. A gate has only the first result.
+    pub fn results(&self, first_product: f32, second_product: f32) -> F2 {
         let ending = comptime![self.ending];
-        let first = first_product + self.first_addend;
-        let second = second_product + self.second_addend;
-        if self.live {
-            if comptime![ending.gate().is_some()] {
-                let gated = activate(first_product, comptime![ending.gate().unwrap()]) * second_product;
-                let mut output = operand::<f32>(Role::Output);
-                output[self.token * ending.rows + self.first] = gated;
-            } else if comptime![ending.qkv().is_some()] {
-                self.finish_qkv(first, second, page, comptime![ending.qkv().unwrap()]);
-            } else {
-                self.store(Role::Output, first, second, ending.rows);
-            }
+        let (first, second) = (first_product + self.first_addend, second_product + self.second_addend);
+        if comptime![ending.gate().is_some()] {
+            F2::new(activate(first_product, comptime![ending.gate().unwrap()]) * second_product)
+        } else if comptime![ending.qkv().is_some_and(|qkv| qkv.rope.is_some())] {
+            let (sine, cosine) = sine_and_cosine(self.position * self.turns);
+            let rotated = vector2::<f32>(first * cosine - second * sine, first * sine + second * cosine);
+            select(self.turns != 0, rotated, vector2::<f32>(first, second))
+        } else {
+            vector2::<f32>(first, second)
         }
     }
 
-    fn finish_qkv(&self, first_biased: f32, second_biased: f32, page: u32, #[comptime] qkv: QkvEpilogue) {
-        let mut first = first_biased;
-        let mut second = second_biased;
-        if comptime![qkv.rope.is_some()] {
-            if self.turns != 0 {
-                let (sine, cosine) = sine_and_cosine(self.position * self.turns);
-                first = first_biased * cosine - second_biased * sine;
-                second = first_biased * sine + second_biased * cosine;
+    /// Writes results, given the page that [`Pair::find_page`] found.
+    pub fn write(&self, results: F2, page: u32) {
+        let (ending, first, second) = (comptime![self.ending], results.extract(0usize), results.extract(1usize));
+        if self.live {
+            if comptime![ending.gate().is_some()] {
+                let mut output = operand::<f32>(Role::Output);
+                output[self.token * ending.rows + self.first] = first;
+            } else if comptime![ending.qkv().is_none()] {
+                self.store(Role::Output, first, second, ending.rows);
+            } else if self.matrix == 0 {
+                self.store(Role::Output, first, second, ending.rows);
+            } else if self.matrix == 1 {
+                self.store_kv(Side::Keys, first, second, page, comptime![ending.qkv().unwrap()]);
+            } else {
+                self.store_kv(Side::Values, first, second, page, comptime![ending.qkv().unwrap()]);
             }
-        }
-        if self.matrix == 0 {
-            self.store(Role::Output, first, second, comptime![self.ending.rows]);
-        } else if self.matrix == 1 {
-            self.store_kv(Side::Keys, first, second, page, qkv);
-        } else {
-            self.store_kv(Side::Values, first, second, page, qkv);
         }
     }
 

@@ -104,6 +104,7 @@ fn finish_block(
         pairs.push(Pair::begin(true, token + 1, place.matrix, row, config.ending));
     }
     let mut pages = Array::<u32>::new(comptime![2 * size]);
+    let mut results = Array::<F2>::new(comptime![2 * size]);
     #[unroll]
     for index in 0..comptime![2 * size] {
         pages[index] = pairs.index(index).find_page();
@@ -113,6 +114,16 @@ fn finish_block(
         let (fragment, token) = (fragments[comptime![index / 2]], comptime![index % 2]);
         let factor = factors[comptime![index / 2]].extract(token);
         let (first, second) = (fragment.extract(token), fragment.extract(comptime![token + 2]));
-        pairs.index(index).finish(first * factor, second * factor, pages[index]);
+        results[index] = pairs.index(index).results(first * factor, second * factor);
+    }
+    // One branch on the matrix serves the whole block.
+    #[unroll]
+    for matrix in 0..comptime![config.tiled_matrices()] {
+        if place.matrix == matrix {
+            #[unroll]
+            for index in 0..comptime![2 * size] {
+                pairs.index(index).write(results[index], pages[index]);
+            }
+        }
     }
 }
