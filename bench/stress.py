@@ -126,7 +126,7 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=PARTS, required=True)
-    parser.add_argument("--flashweld", type=Path, default=ROOT / "target/release/flashweld")
+    parser.add_argument("--flashweld", default=ROOT / "target/release/flashweld")
     parser.add_argument("--model", type=Path, help="default: llama-1b with random weights, which is slow on a CPU")
     parser.add_argument("--tokens", type=int, default=100_000, help="the length of the long run")
     parser.add_argument("--only", nargs="+", choices=sorted({part for parts in PARTS.values() for part in parts}))
