@@ -12,7 +12,7 @@ use flashweld_llm::{Agreement, Config, Model, Options, Session, read_text};
 
 use super::{
     routes::{self, Predictions, Subject, TOKENS},
-    source::{Caching, Loading, Source, fixed_tokens},
+    source::{Caching, Loading, Shortened, Source, fixed_tokens},
     verdicts::Verdicts,
 };
 
@@ -33,10 +33,7 @@ const MAX_KL_FROM_FLOATS: f64 = 0.005;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    source: Source,
-    /// Use only the first N layers
-    #[arg(long, value_name = "N")]
-    layers: Option<usize>,
+    model: Shortened,
     /// Compare with float activations on the start of this text [default: tokens that the model draws]
     #[arg(long, value_name = "FILE", conflicts_with = "synthetic")]
     text: Option<PathBuf>,
@@ -86,16 +83,13 @@ impl Expected {
 }
 
 pub fn run(device: &Device, threads: Option<NonZeroUsize>, args: &Args) -> Result<()> {
-    let mut checkpoint = args.source.open()?;
-    if let Some(layers) = args.layers {
-        checkpoint.keep_layers(layers)?;
-    }
+    let checkpoint = args.model.open()?;
     let (config, kv) = (checkpoint.config(), args.caching.format());
     let chunks = args.chunk_tokens.iter().map(|&tokens| Options { chunk_tokens: Some(tokens), ..Options::default() });
     for options in chunks.chain(args.sequences.iter().map(|&sequences| Options { sequences, ..Options::default() })) {
         Options { kv, ..options }.validate(config)?;
     }
-    let text = args.text.as_ref().map(|path| read_tokens(&args.source, path)).transpose()?;
+    let text = args.text.as_ref().map(|path| read_tokens(&args.model.source, path)).transpose()?;
     let fixed_ids = fixed_tokens(config, 0, TOKENS);
 
     // The CPU is compared with its own plain kernels.

@@ -25,6 +25,16 @@ pub struct Source {
     synthetic: Option<Synthetic>,
 }
 
+/// A model of which a check may take only the start.
+#[derive(clap::Args)]
+pub struct Shortened {
+    #[command(flatten)]
+    pub source: Source,
+    /// Use only the first N layers
+    #[arg(long, value_name = "N")]
+    layers: Option<usize>,
+}
+
 /// How weights are loaded.
 #[derive(clap::Args)]
 pub struct Loading {
@@ -70,6 +80,14 @@ impl Source {
 
     fn path(&self) -> &Path {
         self.model.as_deref().expect("the argument group has a model wherever it has no synthetic one")
+    }
+}
+
+impl Shortened {
+    pub fn open(&self) -> Result<Checkpoint> {
+        let mut checkpoint = self.source.open()?;
+        self.layers.map(|layers| checkpoint.keep_layers(layers)).transpose()?;
+        Ok(checkpoint)
     }
 }
 

@@ -11,7 +11,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::{
     routes::UNFILTERED,
-    source::{Caching, Source, fixed_tokens},
+    source::{Caching, Shortened, fixed_tokens},
     verdicts::Verdicts,
 };
 use crate::progress::byte_progress;
@@ -27,10 +27,7 @@ const SLACK_BYTES: i64 = 4 << 20;
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
-    source: Source,
-    /// Use only the first N layers
-    #[arg(long, value_name = "N")]
-    layers: Option<usize>,
+    model: Shortened,
     /// What to try
     #[arg(long, value_enum, value_delimiter = ',', default_value = "tokens,threads,memory", value_name = "PART,…")]
     only: Vec<Part>,
@@ -58,10 +55,7 @@ enum Part {
 }
 
 pub fn run(device: &Device, args: &Args) -> Result<()> {
-    let mut checkpoint = args.source.open()?;
-    if let Some(layers) = args.layers {
-        checkpoint.keep_layers(layers)?;
-    }
+    let checkpoint = args.model.open()?;
     let (sequences, kv, context) = (args.sequences, args.caching.format(), Some(PROMPT_TOKENS + ANSWER_TOKENS + 1));
     let options = Options { sequences, kv, context, sampling: UNFILTERED, ..Options::default() };
     options.validate(checkpoint.config())?;
