@@ -3,9 +3,10 @@
 use std::{any::Any, fmt, sync::Arc};
 
 use crate::{
-    MatrixShape, Result,
+    Matrix, Result, RowOrder,
     op::{MatmulKernel, Op, Projection, Rounding},
     operand::{Operands, Span},
+    pack,
 };
 
 /// A family of devices.
@@ -73,9 +74,9 @@ pub trait Backend: Send + Sync {
     /// Allocates what `fill` writes into a slice of `bytes` zeros, ready for use on any queue.
     fn upload(&self, bytes: usize, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>>;
 
-    /// [`Backend::upload`] for a packed matrix. A device may spread it over several buffers, and then only ops can read it.
-    fn upload_matrix(&self, shape: MatrixShape, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>> {
-        self.upload(shape.packed_bytes(), fill)
+    /// Packs a matrix and uploads it. A device may spread it over several buffers, and then only ops can read it.
+    fn upload_matrix(&self, matrix: Matrix<'_>, order: RowOrder) -> Result<Arc<dyn Memory>> {
+        self.upload(matrix.shape().packed_bytes(), &mut |bytes| pack(matrix, order, bytes))
     }
 
     /// Wraps memory that someone else owns.

@@ -19,6 +19,6 @@ mod weight_type;
 
 pub use error::{Error, Result, require_count};
 pub use matrix::{Matrix, MatrixShape};
-pub use pack::{RowOrder, pack};
+pub use pack::{RowOrder, pack, pack_tiles};
 pub use rope::{Rope, RopePairing, rope_turns};
 pub use weight_type::WeightType;

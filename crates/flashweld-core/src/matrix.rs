@@ -44,7 +44,12 @@ impl MatrixShape {
 
     /// The bytes of the matrix on a device.
     pub const fn packed_bytes(&self) -> usize {
-        self.tiles() * self.layout().tile_bytes(self.columns)
+        self.tiles() * self.tile_bytes()
+    }
+
+    /// The bytes of one of its tiles on a device.
+    pub const fn tile_bytes(&self) -> usize {
+        self.layout().tile_bytes(self.columns)
     }
 
     /// The tiles of 16 rows that the matrix is packed in.

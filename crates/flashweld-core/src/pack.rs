@@ -39,6 +39,12 @@ impl RowOrder {
 
 /// Writes the packed form of `matrix` into `packed`, which is [`crate::MatrixShape::packed_bytes`] of zeros.
 pub fn pack(matrix: Matrix<'_>, order: RowOrder, packed: &mut [u8]) {
+    let tiles = packed.par_chunks_exact_mut(matrix.shape().tile_bytes());
+    tiles.enumerate().for_each(|(tile, bytes)| pack_tiles(matrix, order, tile, bytes));
+}
+
+/// The same for as many tiles from `first` on as `packed` holds, on the calling thread.
+pub fn pack_tiles(matrix: Matrix<'_>, order: RowOrder, first: usize, packed: &mut [u8]) {
     macro_rules! packers {
         ($($index:literal)*) => { [$(pack_tile::<$index>),*] };
     }
@@ -47,8 +53,8 @@ pub fn pack(matrix: Matrix<'_>, order: RowOrder, packed: &mut [u8]) {
 
     let shape = matrix.shape();
     let index = WeightType::ALL.iter().position(|&each| each == shape.weight_type).expect("`ALL` has every type");
-    let tiles = packed.par_chunks_exact_mut(shape.layout().tile_bytes(shape.columns));
-    tiles.enumerate().for_each(|(tile, bytes)| PACKERS[index](matrix, order, tile, bytes));
+    let tiles = packed.chunks_exact_mut(shape.tile_bytes());
+    (first..).zip(tiles).for_each(|(tile, bytes)| PACKERS[index](matrix, order, tile, bytes));
 }
 
 /// Packs a tile of type `TYPE` of [`WeightType::ALL`]. With the type a constant, so are the offsets in a whole chunk.

@@ -51,6 +51,10 @@ impl<K: Clone + Send + Sync + 'static> Kernels<K> {
                 scope.spawn(|| slot.get_or_init(|| compile(program)));
             }
         });
+        // A failure may pass, as a lack of memory does, so the next plan tries again.
+        for (_, program) in slots.iter().filter(|(slot, _)| slot.wait().is_err()) {
+            self.0.lock().unwrap_or_else(PoisonError::into_inner).remove(&format!("{program:?}"));
+        }
         let mut kernels = slots.iter().map(|(slot, _)| slot.wait().clone()).collect::<Result<Vec<_>>>()?;
         kernels.truncate(schedule.launches.len());
         Ok(Arc::new(Planned { schedule, kernels }))

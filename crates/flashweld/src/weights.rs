@@ -17,8 +17,7 @@ impl Weights {
 
     fn ordered(device: &Device, matrix: Matrix<'_>, order: RowOrder) -> Result<Self> {
         let shape = matrix.shape();
-        let upload = || device.backend.upload_matrix(shape, &mut |bytes| pack(matrix, order, bytes));
-        let memory = device.charge(shape.packed_bytes(), upload)?;
+        let memory = device.charge(shape.packed_bytes(), || device.backend.upload_matrix(matrix, order))?;
         Ok(Self { shape, order, packed: Buffer::wrap(device, memory, shape.packed_bytes()) })
     }
 

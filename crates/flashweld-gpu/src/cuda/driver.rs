@@ -177,12 +177,13 @@ impl Allocation {
         }
     }
 
-    /// Copies its contents in, and waits.
-    pub fn fill(&self, contents: &[u8]) -> Result<()> {
+    /// Copies in its contents from `offset` on, and waits.
+    pub fn fill(&self, offset: usize, contents: &[u8]) -> Result<()> {
         let _current = self.context.enter()?;
-        // SAFETY: the allocation has this size, and nothing else uses it yet.
+        let target = self.address + offset as u64;
+        // SAFETY: the allocation holds these bytes, and nothing else uses them yet.
         unsafe {
-            call!(cuMemcpyHtoDAsync_v2(self.address, contents.as_ptr().cast(), contents.len(), PER_THREAD_STREAM))?;
+            call!(cuMemcpyHtoDAsync_v2(target, contents.as_ptr().cast(), contents.len(), PER_THREAD_STREAM))?;
             call!(cuStreamSynchronize(PER_THREAD_STREAM))
         }
     }

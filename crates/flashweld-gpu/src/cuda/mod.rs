@@ -8,6 +8,7 @@ mod nvrtc;
 mod queue;
 mod source;
 mod toolkit;
+mod upload;
 
 use std::{
     env,
@@ -16,7 +17,7 @@ use std::{
 };
 
 use flashweld_core::{
-    Error, Result,
+    Error, Matrix, Result, RowOrder,
     backend::{Backend, DeviceInfo, DeviceKind, Kernel, Mailbox, Memory, Queue},
     op::{MatmulKernel, Op, Projection},
 };
@@ -27,6 +28,7 @@ use self::{
     driver::{Allocation, Context, Function},
     queue::{CudaQueue, PinnedMailbox},
     toolkit::Toolkit,
+    upload::Uploader,
 };
 use crate::{
     Target,
@@ -82,6 +84,7 @@ pub struct Cuda {
     target: Target,
     compiler: Compiler,
     staging: Staging,
+    uploader: Uploader,
     kernels: Kernels<Arc<Function>>,
 }
 
@@ -135,7 +138,15 @@ impl Cuda {
             name += &format!(", run as sm_{capability}");
         }
         let info = DeviceInfo { kind: DeviceKind::Cuda, name, alignment: ALIGNMENT, max_buffer_bytes: None };
-        Ok(Self { context, info, target, compiler, kernels: Kernels::default(), staging: Staging::default() })
+        Ok(Self {
+            context,
+            info,
+            target,
+            compiler,
+            kernels: Kernels::default(),
+            staging: Staging::default(),
+            uploader: Uploader::default(),
+        })
     }
 
     /// What kernels may assume of it.
@@ -175,9 +186,13 @@ impl Backend for Cuda {
         let allocation = Allocation::new(&self.context, bytes)?;
         self.staging.with_zeros(bytes, |contents| {
             fill(contents);
-            allocation.fill(contents)
+            allocation.fill(0, contents)
         })?;
         Ok(Arc::new(allocation))
+    }
+
+    fn upload_matrix(&self, matrix: Matrix<'_>, order: RowOrder) -> Result<Arc<dyn Memory>> {
+        Ok(Arc::new(self.uploader.upload(&self.context, matrix, order)?))
     }
 
     unsafe fn adopt_memory(&self, address: u64) -> Result<Arc<dyn Memory>> {

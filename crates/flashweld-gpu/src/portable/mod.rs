@@ -15,9 +15,10 @@ use std::sync::{
 };
 
 use flashweld_core::{
-    Error, MatrixShape, Result,
+    Error, Matrix, Result, RowOrder,
     backend::{Backend, DeviceInfo, DeviceKind, Kernel, Mailbox, Memory, Queue},
     op::{MatmulKernel, Op, Projection},
+    pack,
 };
 
 use self::{
@@ -113,8 +114,11 @@ impl Backend for Portable {
         self.upload_pieces(bytes, usize::MAX, fill)
     }
 
-    fn upload_matrix(&self, shape: MatrixShape, fill: &mut dyn FnMut(&mut [u8])) -> Result<Arc<dyn Memory>> {
-        self.upload_pieces(shape.packed_bytes(), piece_bytes(shape, self.target), fill)
+    fn upload_matrix(&self, matrix: Matrix<'_>, order: RowOrder) -> Result<Arc<dyn Memory>> {
+        let shape = matrix.shape();
+        self.upload_pieces(shape.packed_bytes(), piece_bytes(shape, self.target), &mut |bytes| {
+            pack(matrix, order, bytes)
+        })
     }
 
     unsafe fn adopt_memory(&self, _address: u64) -> Result<Arc<dyn Memory>> {
