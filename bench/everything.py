@@ -116,6 +116,7 @@ MATMULS = {
 SCRIPTS = {
     "cuda": {
         "attention": "attention.py grid wide backward backward-wide",
+        "decode": "decode.py",
         "python": "package.py tiny large linear cache varlen",
     },
     "vulkan": {},

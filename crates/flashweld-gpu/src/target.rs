@@ -25,11 +25,11 @@ pub struct Target {
 /// Cooperative matrices, which Metal calls SIMD-group matrices: f16 operands with f32 sums.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Cooperative {
-    /// The rows and the columns of a fragment of sums, and the depth of one product. Each is 8 or 16.
+    /// The rows of a fragment of sums: 8 or 16.
     pub rows: usize,
-    #[allow(missing_docs, reason = "as the rows")]
+    /// Its columns: 8 or 16.
     pub columns: usize,
-    #[allow(missing_docs, reason = "as the rows")]
+    /// The depth of one product: 8 or 16.
     pub depth: usize,
     /// The largest plane that a kernel may be run with.
     pub plane: usize,

@@ -24,11 +24,11 @@ pub enum MatmulKernel {
 /// How [`MatmulKernel::Tiled`] divides its work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Tiling {
-    /// The weight rows of a tile.
+    /// The weight rows that a multiprocessor has of a tile. On Hopper, tiles of 128 tokens or more take a pair of those.
     pub rows: usize,
     /// The tokens of a tile.
     pub tokens: usize,
-    /// The multiprocessors that divide among them the columns of the tiles that do not fill a wave.
+    /// The multiprocessors, or pairs, that divide among them the columns of the tiles that do not fill a wave.
     pub sharers: usize,
 }
 
