@@ -11,16 +11,16 @@ from results import Result, read_results
 BARS = [
     ("Decode, Q4_0", "cuda models", "llama-8b Q4_0 tg128"),
     ("Decode, Q4_K_M", "cuda models", "llama-8b Q4_K_M tg128"),
-    ("Decode after 32,768 tokens, 4-bit cache", "cuda models", "llama-8b Q4_0 tg64 after 32,768, --kv tq4"),
+    ("Decode after 32,768 tokens, 4 bits against f16", "cuda models", "llama-8b Q4_0 tg64 after 32,768, --kv tq4"),
     ("Decode, 8 sequences", "cuda models", "llama-8b Q4_0 8 sequences"),
     ("Decode, 32 sequences", "cuda models", "llama-8b Q4_0 32 sequences"),
     ("Prompt of 512 tokens, Q4_K_M", "cuda models", "llama-8b Q4_K_M pp512"),
     ("Decode through Vulkan", "vulkan models", "llama-8b Q4_0 tg128"),
-    ("Attention forward, 18 shapes", "attention grid", None),
-    ("Attention backward, 18 shapes", "attention backward", None),
+    ("Attention forward", "attention grid", None),
+    ("Attention backward", "attention backward", None),
 ]
 TITLE = "Times the peer's speed on an H100, for an 8B model and bf16 attention"
-WIDTH, LABELS, LONGEST_BAR, TOP, PITCH = 860, 270, 280, 44, 28
+WIDTH, LABELS, LONGEST_BAR, TOP, PITCH = 880, 300, 280, 44, 28
 
 
 def add(parent: Element, tag: str, text: str | None = None, **attributes: object) -> None:
@@ -32,7 +32,8 @@ def mean(results: list[Result], section: str, work: str | None) -> Result:
     if not chosen:
         raise SystemExit(f"error: the results have no {work or 'figures'} in `{section}`")
     own, peer = (statistics.geometric_mean(getattr(result, side) for result in chosen) for side in ("own", "peer"))
-    return Result(section, work or "", own, peer, chosen[0].peer_name, chosen[0].unit)
+    peers = " or ".join(sorted({result.peer_name for result in chosen}))
+    return Result(section, "" if work else f", {len(chosen)} shapes", own, peer, peers, chosen[0].unit)
 
 
 def draw(bars: list[tuple[str, Result]]) -> Element:
@@ -44,7 +45,7 @@ def draw(bars: list[tuple[str, Result]]) -> Element:
     for index, (name, result) in enumerate(bars):
         top, length = TOP + PITCH * index, round(unit * result.ratio)
         figures = f"{int(result.own):,} {result.unit}; {result.peer_name} {result.peer:,.0f}"
-        add(svg, "text", name, x=LABELS - 8, y=top + 14, text_anchor="end")
+        add(svg, "text", name + result.work, x=LABELS - 8, y=top + 14, text_anchor="end")
         add(svg, "rect", x=LABELS, y=top, width=length, height=PITCH - 8, fill="#d9622b")
         add(svg, "text", f"{int(100 * result.ratio) / 100:.2f} × ({figures})", x=LABELS + length + 8, y=top + 14)
     peer = LABELS + round(unit)

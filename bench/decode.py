@@ -43,7 +43,7 @@ def main() -> None:
         options = ["--device", "cuda", "--kv", "f16/tq8/tq4", "--no-baselines", "--json"]
         for line in json_lines([args.flashweld, "bench", "decode", *shape, *options]):
             work = f"{heads} heads of {dim}, {line['length']:,} keys, {line['kv']}"
-            result = Result("decode attention", work, line["us"], peer[line["length"]], "cuDNN", "µs")
+            result = Result("decode attention", work, line["us"], peer[line["length"]], "cuDNN in bf16", "µs")
             result.append_to(args.json)
             print(result, flush=True)
 

@@ -12,6 +12,8 @@ from typing import Any
 PROMPT = "Why is the sky blue? Please explain it in a few short sentences."
 # The prompt and the answer of each sequence of a batch.
 BATCHED = 128, 64
+# The runs of a test in one process, as in `flashweld bench model`.
+REPEATS = 3
 
 # What is compared, and flashweld's and llama.cpp's figure.
 Pair = tuple[str, float, float]
@@ -74,18 +76,19 @@ class Engines:
     def peer_rates(self, model: Path, *options: object) -> dict[str, float]:
         """The best rate of each test, over any settings that the options list."""
         rates: dict[str, float] = {}
-        for line in json_lines(self.peer("llama-bench", model, *options, "-r", 3, "-o", "jsonl")):
+        for line in json_lines(self.peer("llama-bench", model, *options, "-r", REPEATS, "-o", "jsonl")):
             if self.device != "cpu" and not line["gpu_info"]:
                 raise SystemExit(f"error: llama-bench in {self.llama_folder} found no GPU, and ran on the CPU")
             test = f"pp{line['n_prompt']}" if line["n_prompt"] else f"tg{line['n_gen']}"
             rates[test] = max(rates.get(test, 0), statistics.median(line["samples_ts"]))
         return rates
 
-    def tokens(self, model: Path, prompts: Sequence[int], steps: int, *peer_options: object) -> Iterator[Pair]:
-        """Tokens a second in each prompt, and in generation."""
+    def tokens(self, model: Path, prompts: Sequence[int], steps: int) -> Iterator[Pair]:
+        """Tokens a second in each prompt, and in generation. llama.cpp gets the better of its chunks and ours."""
+        chunks = "512,2048" if max(prompts) > 512 else 512
 
         def turn() -> list[Pair]:
-            peer = self.peer_rates(model, "-p", commas(prompts), "-n", steps, *peer_options)
+            peer = self.peer_rates(model, "-p", commas(prompts), "-n", steps, "-ub", chunks)
             own = self.own_rates(model, "-p", prompts[0], "-n", steps)
             for prompt in prompts[1:]:
                 own |= self.own_rates(model, "-p", prompt, "-n", 0)
@@ -108,11 +111,16 @@ class Engines:
     def batches(self, model: Path, counts: Sequence[int]) -> Iterator[Pair]:
         def turn() -> list[Pair]:
             prompt, steps = BATCHED
-            sizes = ["-c", 512 * max(counts), "-npp", prompt, "-ntg", steps, "-npl", commas(counts)]
+            sizes = ["-c", 512 * max(counts), "-npp", prompt, "-ntg", steps, "-npl", commas([*counts] * REPEATS)]
             lines = json_lines(self.peer("llama-batched-bench", model, *sizes, "--output-format", "jsonl"))
-            own = (self.own_rates(model, "--sequences", count, "-p", prompt, "-n", steps) for count in counts)
-            pairs = zip(lines, own, strict=True)
-            return [(f"{line['pl']} sequences", rates[f"tg{steps}"], line["speed_tg"]) for line, rates in pairs]
+            return [
+                (
+                    f"{count} sequences",
+                    self.own_rates(model, "--sequences", count, "-p", prompt, "-n", steps)[f"tg{steps}"],
+                    statistics.median(line["speed_tg"] for line in lines if line["pl"] == count),
+                )
+                for count in counts
+            ]
 
         return self.in_turns(turn)
 
@@ -132,7 +140,7 @@ class Engines:
         return self.in_turns(lambda: [(name, seconds_to_output(own, text), seconds_to_output(peer, text))])
 
     def matmul(self, types: Sequence[str], rows: int, columns: int, tokens: Sequence[int]) -> Iterator[Pair]:
-        """Microseconds."""
+        """Microseconds, in one round."""
         shape = ["--type", commas(types), "--rows", rows, "--columns", columns, "--tokens", commas(tokens)]
         own = iter(json_lines(self.own("bench", "matmul", *shape, "--no-baselines", "--json")))
         for kind in types:

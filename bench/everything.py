@@ -50,8 +50,8 @@ class Test:
     unit: str = "tokens/s"
 
 
-def tokens(file: File, prompts: list[int], steps: int, *peer_options: object) -> Test:
-    return Test(file, lambda engines, path: engines.tokens(path, prompts, steps, *peer_options))
+def tokens(file: File, prompts: list[int], steps: int) -> Test:
+    return Test(file, lambda engines, path: engines.tokens(path, prompts, steps))
 
 
 def variants(file: File, steps: int, depth: int, *options: str) -> Test:
@@ -84,7 +84,7 @@ MODEL_SECTIONS: dict[str, dict[str, list[Test]]] = {
     "cuda": {
         "models": [
             *(tokens(file, [512], 128) for file in (EIGHT, EIGHT_K, File("qwen-7b", "q4_0"), ONE)),
-            tokens(EIGHT, [4096], 0, "-ub", "512,2048"),
+            tokens(EIGHT, [4096], 0),
             batches(EIGHT, 8, 32),
             variants(EIGHT, 64, 32_768, *CACHES),
         ],

@@ -1,4 +1,4 @@
-// Times ggml's matmul alone on its best device, by the method of `flashweld bench matmul`.
+// Times ggml's matmul alone on a GPU, by the method of `flashweld bench matmul`.
 
 #include <algorithm>
 #include <chrono>
@@ -91,7 +91,8 @@ int main(int argc, char **argv) {
     const ggml_type type = parse_type(argv[1]);
     const int64_t rows = parse_count(argv[2]), columns = parse_count(argv[3]);
     if (columns % ggml_blck_size(type) != 0) fail("the columns are not whole blocks of ", argv[1]);
-    const ggml_backend_ptr backend(ggml_backend_init_best());
+    const ggml_backend_ptr backend(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_GPU, nullptr));
+    if (!backend) fail("ggml finds no GPU", "");
     std::fprintf(stderr, "device: %s\n", ggml_backend_name(backend.get()));
     for (int index = 4; index < argc; index++) {
         const double seconds = median_seconds(backend.get(), type, rows, columns, parse_count(argv[index]));

@@ -30,4 +30,6 @@ class Result:
 
 
 def read_results(path: Path) -> list[Result]:
-    return [Result(**json.loads(line)) for line in path.read_text(encoding="utf-8").splitlines()]
+    """The last figure for each piece of work."""
+    results = (Result(**json.loads(line)) for line in path.read_text(encoding="utf-8").splitlines())
+    return list({(result.section, result.work): result for result in results}.values())

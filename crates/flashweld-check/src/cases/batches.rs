@@ -11,6 +11,7 @@ use flashweld::{
 };
 
 use super::{
+    Forced::{All, Wide},
     NORMED, gate_up, matmul,
     qkv::{self, BIAS, CACHE, epilogue},
 };
@@ -27,11 +28,17 @@ pub(super) fn cases() -> Vec<Case> {
 /// These compile the most, so the table starts with them.
 pub(super) fn every_kernel_cases() -> Vec<Case> {
     let llama = epilogue([4, 2, 64], Some((Adjacent, 64)), !BIAS, CACHE);
+    let gated = |tokens| GateUp { input: NORMED, ..GateUp::new([MatrixShape::new(Q4_0, 200, 768); 2], tokens) };
     vec![
-        matmul::every_kernel(plain(Q4_0, 301, 1024 + 96, 4)),
-        matmul::every_kernel(Matmul { residual: true, ..plain(Q4_K, 301, 1280, 130) }),
-        gate_up::every_kernel(GateUp { input: NORMED, ..GateUp::new([MatrixShape::new(Q4_0, 200, 768); 2], 24) }),
-        qkv::every_kernel(qkv_descriptor([Q4_K, Q4_K, Q6_K], 768, [3, 20], NORMED, llama)),
+        matmul::every_kernel(plain(Q4_0, 301, 1024 + 96, 4), All),
+        matmul::every_kernel(Matmul { residual: true, ..plain(Q4_K, 301, 1280, 130) }, All),
+        gate_up::every_kernel(gated(24), All),
+        qkv::every_kernel(qkv_descriptor([Q4_K, Q4_K, Q6_K], 768, [3, 20], NORMED, llama), All),
+        gate_up::every_kernel(gated(130), Wide),
+        qkv::every_kernel(qkv_descriptor([Q4_K, Q4_K, Q6_K], 768, [2, 70], NORMED, llama), Wide),
+        matmul::every_kernel(plain(F32, 301, 333, 130), Wide),
+        // More tiles than one wave of pairs.
+        matmul::every_kernel(Matmul { input: NORMED, residual: true, ..plain(Q4_0, 70, 288, 9000) }, Wide),
     ]
 }
 
@@ -69,7 +76,6 @@ fn shapes() -> Vec<Case> {
         // More tiles than one wave, whose remainder has columns to divide.
         (Q4_0, 35_001, 544, 7, Float, RESIDUAL),
         (Q8_0, 2300, 32, 1100, Float, !RESIDUAL),
-        (Q4_0, 40, 288, 17_500, NORMED, RESIDUAL),
         // Few tiles with many columns.
         (Q4_K, 130, 14_336, 33, NORMED, RESIDUAL),
         (Q6_K, 64, 8192, 130, Quantized, !RESIDUAL),

@@ -7,7 +7,7 @@ use flashweld::{
     WeightType::*,
 };
 
-use super::{NORMED, every_kernel_case, projection_label, same_bits};
+use super::{Forced, NORMED, every_kernel_case, projection_label, same_bits};
 use crate::{
     Approx, Case, Failure, Rig,
     data::{Activations, HostMatrix},
@@ -42,9 +42,9 @@ pub(super) fn fused_case(descriptor: GateUp) -> Case {
     Case::new(name(descriptor), move |device| descriptor.plan(device), check_fused)
 }
 
-pub(super) fn every_kernel(descriptor: GateUp) -> Case {
+pub(super) fn every_kernel(descriptor: GateUp, forced: Forced) -> Case {
     let plan = move |device: &_, kernel| GateUp { kernel, ..descriptor }.plan(device);
-    every_kernel_case(name(descriptor), descriptor.into(), plan, check_fused)
+    every_kernel_case(name(descriptor), descriptor.into(), forced, plan, check_fused)
 }
 
 fn name(GateUp { weights, tokens, input, activation, kernel }: GateUp) -> String {

@@ -6,7 +6,7 @@ use flashweld::{
     WeightType::{self, *},
 };
 
-use super::{HUGE_BATCH, NORMED, every_kernel_case, flags, projection_label, same_bits};
+use super::{Forced, HUGE_BATCH, NORMED, every_kernel_case, flags, projection_label, same_bits};
 use crate::{
     Approx, Case, Failure, Rig,
     data::{Activations, HostMatrix},
@@ -70,9 +70,9 @@ pub(super) fn random_case(descriptor: Matmul) -> Case {
     Case::new(name(descriptor), move |device| descriptor.plan(device), check_random)
 }
 
-pub(super) fn every_kernel(descriptor: Matmul) -> Case {
+pub(super) fn every_kernel(descriptor: Matmul, forced: Forced) -> Case {
     let plan = move |device: &_, kernel| Matmul { kernel, ..descriptor }.plan(device);
-    every_kernel_case(name(descriptor), descriptor.into(), plan, check_random)
+    every_kernel_case(name(descriptor), descriptor.into(), forced, plan, check_random)
 }
 
 fn name(descriptor: Matmul) -> String {

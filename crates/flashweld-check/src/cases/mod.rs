@@ -19,7 +19,7 @@ mod tokens;
 
 use std::{panic::resume_unwind, thread};
 
-use flashweld::{Device, Heads, InputForm, MatmulKernel, MatrixShape, Projection};
+use flashweld::{Device, Heads, InputForm, MatmulKernel, MatrixShape, Projection, Tiling};
 pub use shapes::{random_attention_cases, random_cases, random_training_cases};
 
 use crate::{Case, Element, Failure, Rig};
@@ -73,15 +73,27 @@ fn same_bits<T: Element>(name: &str, later: &[T], first: &[T]) -> Result<(), Fai
     Err(Failure::Mismatch(format!("{name}: [{index}] is {later}, and was {first} at first")))
 }
 
-/// Runs `check` on every kernel that the device offers for a projection, or on `Auto` if it has no choice.
+/// Which of the kernels that a device offers a case forces.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Forced {
+    All,
+    /// The tiles of 128 × 128, which real prompts get and small cases do not. On Hopper they take pairs of cubes.
+    Wide,
+}
+
+/// Runs `check` on the `forced` kernels of a projection, or on `Auto` if the device has none of them.
 fn every_kernel_case<P: Send + 'static>(
     name: String,
     projection: Projection,
+    forced: Forced,
     plan: impl Fn(&Device, MatmulKernel) -> flashweld::Result<P> + Send + Sync + 'static,
     check: fn(&mut Rig, &P) -> Result<(), Failure>,
 ) -> Case {
     let plan_each = move |device: &Device| {
-        let offered = device.matmul_kernels(projection.clone())?;
+        let mut offered = device.matmul_kernels(projection.clone())?;
+        offered.retain(|kernel| {
+            forced == Forced::All || matches!(kernel, MatmulKernel::Tiled(Tiling { rows: 128, tokens: 128, .. }))
+        });
         let kernels = if offered.is_empty() { vec![MatmulKernel::Auto] } else { offered };
         thread::scope(|scope| {
             let plan = &plan;
@@ -95,7 +107,11 @@ fn every_kernel_case<P: Send + 'static>(
         let faults: Vec<String> = plans.iter().filter_map(fault).collect();
         if faults.is_empty() { Ok(()) } else { Err(Failure::Mismatch(faults.join("\n      "))) }
     };
-    Case::new(format!("{name}: every kernel"), plan_each, check_each)
+    Case::new(
+        format!("{name}: every {}kernel", if forced == Forced::Wide { "wide " } else { "" }),
+        plan_each,
+        check_each,
+    )
 }
 
 /// Words for a name, each only if its condition holds.

@@ -9,7 +9,7 @@ use flashweld::{
 };
 
 use super::{
-    EPSILON, NORMED, every_kernel_case, flags, heads_label, pages_past_i32, projection_label, unless_too_large,
+    EPSILON, Forced, NORMED, every_kernel_case, flags, heads_label, pages_past_i32, projection_label, unless_too_large,
 };
 use crate::{
     Approx, Case, Failure, Rig,
@@ -119,9 +119,9 @@ pub(super) fn fused_case(descriptor: Qkv) -> Case {
     Case::new(name(descriptor), move |device| descriptor.plan(device), |rig, plan| check_fused(rig, plan, 0))
 }
 
-pub(super) fn every_kernel(descriptor: Qkv) -> Case {
+pub(super) fn every_kernel(descriptor: Qkv, forced: Forced) -> Case {
     let plan = move |device: &_, kernel| Qkv { kernel, ..descriptor }.plan(device);
-    every_kernel_case(name(descriptor), descriptor.into(), plan, |rig, plan| check_fused(rig, plan, 0))
+    every_kernel_case(name(descriptor), descriptor.into(), forced, plan, |rig, plan| check_fused(rig, plan, 0))
 }
 
 fn name(Qkv { weights, tokens, input, epilogue, kernel }: Qkv) -> String {

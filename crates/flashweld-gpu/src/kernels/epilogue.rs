@@ -67,7 +67,7 @@ impl Ending {
 /// A pair, with what has been read for it.
 #[derive(CubeType)]
 pub struct Pair {
-    /// Whether the pair exists. One that does not reads and writes nothing.
+    /// Whether the pair exists. One that does not writes nothing.
     pub live: bool,
     token: usize,
     matrix: usize,

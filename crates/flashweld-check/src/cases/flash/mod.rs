@@ -5,7 +5,7 @@ pub(super) mod variants;
 pub(super) mod verify;
 
 use flashweld::{Attention, Device, Keys, Plan, Queries, Workspace};
-use variants::{CAUSAL, PACKED, PADDED, PAGED, PLAIN, PLAIN_CAUSAL, PLAIN_F16, SINGLE_80, Variant};
+use variants::{CAUSAL, PACKED, PADDED, PAGED, PLAIN, PLAIN_CAUSAL, PLAIN_F16, PROMPT, SINGLE_80, Variant};
 use verify::{Expected, verify};
 
 use crate::{
@@ -29,7 +29,7 @@ pub(super) fn cases() -> Vec<Case> {
         let scenarios = draw_scenarios(variant, &LENGTHS, MOST_PRODUCTS, &mut Random::new(seed_of(&name)));
         case(name, scenarios, 0)
     });
-    let tiles = [PLAIN, PLAIN_F16, CAUSAL, PACKED, PAGED].map(many_tiles);
+    let tiles = [PLAIN, PLAIN_F16, CAUSAL, PACKED, PAGED, PROMPT].map(many_tiles);
     let splits = [PLAIN, CAUSAL, PADDED, PACKED, PAGED, SINGLE_80].map(few_queries);
     let groups = [PLAIN_CAUSAL, CAUSAL, PAGED].map(large_groups);
     variants

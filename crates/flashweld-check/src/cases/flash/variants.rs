@@ -56,6 +56,8 @@ pub(super) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);
 pub(super) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded, Causal]);
 pub(super) const PACKED: Variant = Variant(BF16, [64, 64], [On, On], &[PackedQueries, PackedKeys, Causal, LogSumExp]);
 pub(super) const PAGED: Variant = Variant(BF16, [128, 128], [Off, On], &[PackedQueries, Paged(64), Causal, LogSumExp]);
+/// With many tiles it takes two subtiles, as a model's prompt does.
+pub(super) const PROMPT: Variant = Variant(PAGED.0, PAGED.1, [Auto, On], PAGED.3);
 
 pub(super) const TABLE: [Variant; 37] = [
     PLAIN,

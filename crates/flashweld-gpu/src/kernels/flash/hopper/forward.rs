@@ -52,7 +52,7 @@ impl Consumer {
 
         let mut probabilities = Array::<U4>::new(comptime![config.block / 16]);
         let mut block = self.take_scores(&progress, &fetched, first, in_registers);
-        progress.add_raised(&mut block, &filled::<bool>(true, comptime![config.lane_rows()]), &mut probabilities);
+        progress.add_at_maximum(&mut block, &mut probabilities);
         // With stages to spare the next ones have arrived, and asking for them costs nothing while the products run.
         let asks_ahead = comptime![config.pipelined && stages > 2];
         if asks_ahead {

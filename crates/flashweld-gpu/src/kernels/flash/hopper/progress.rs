@@ -1,5 +1,5 @@
 //! The forward pass's softmax. It bounds the speed, so after a tile's first block it looks for no maximum: it keeps the
-//! scores, and does them again in the rare case that their probabilities overflow.
+//! scores, and does them again if their probabilities overflow. ALiBi and masks would make that common, so they keep the maximum.
 
 use cubecl::prelude::*;
 
@@ -12,7 +12,7 @@ use super::super::{
 };
 use crate::kernels::{
     U4,
-    collective::{Reduce, across_lanes},
+    collective::{Reduce, across_lanes, filled},
 };
 
 /// A lane's rows of a tile, on their way through its blocks.
@@ -52,7 +52,7 @@ impl Progress {
     }
 
     /// Takes a block in, after the `wanted` rows have followed its maximum.
-    pub fn add_raised(&mut self, block: &mut Block, wanted: &Array<bool>, operands: &mut Array<U4>) {
+    fn add_raised(&mut self, block: &mut Block, wanted: &Array<bool>, operands: &mut Array<U4>) {
         let config = comptime![self.config];
         let exponents = self.softmax.raise(&mut block.scores, &block.factors, wanted, config);
         let sums = self.weigh(&*block, &exponents, operands);
@@ -61,6 +61,21 @@ impl Progress {
 
     /// Takes a block in, and says whether the outputs must be brought to new levels.
     pub fn add(&mut self, block: &mut Block, operands: &mut Array<U4>) -> bool {
+        let config = comptime![self.config];
+        if comptime![config.variant.alibi || config.variant.mask.is_some()] {
+            self.add_at_maximum(block, operands);
+            plane_any(self.softmax.has_risen(config))
+        } else {
+            self.add_hopefully(block, operands)
+        }
+    }
+
+    pub fn add_at_maximum(&mut self, block: &mut Block, operands: &mut Array<U4>) {
+        self.add_raised(block, &filled::<bool>(true, comptime![self.config.lane_rows()]), operands);
+    }
+
+    /// Tries the present levels first, and says whether any failed.
+    fn add_hopefully(&mut self, block: &mut Block, operands: &mut Array<U4>) -> bool {
         let (config, rows) = comptime![(self.config, self.config.lane_rows())];
         let sums = self.weigh(&*block, &self.softmax.exponents(&block.factors, config), operands);
         let mut overflows = Array::<bool>::new(rows);
