@@ -59,7 +59,8 @@ def run(kernel: Kernel, inputs: tuple[Any, ...], options: Any) -> Sequence[Any]:
     if forward_ad._current_level >= 0:
         _refuse_tangents(kernel, inputs)
     reading = None if is_watched() else _read(inputs) or _read_attributes(inputs)
-    if reading is None:
+    # A backward kernel's first input is a gradient, which autograd may give as zeros that have no memory.
+    if reading is None or inputs[0]._is_zerotensor():
         return _dispatch(kernel, inputs, options)
     layouts, addresses, has_gradient = reading
     is_recorded = has_gradient and torch.is_grad_enabled()
@@ -75,6 +76,9 @@ def run(kernel: Kernel, inputs: tuple[Any, ...], options: Any) -> Sequence[Any]:
 def _read_attributes(inputs: Sequence[Any]) -> tuple[Hashable, list[int], bool] | None:
     """`_read` where DLPack does not serve, as before PyTorch 2.10. It has no reading of what needs the dispatcher."""
     if any(tensor is not None and type(tensor) not in _PLAIN for tensor in inputs) or inputs[0].is_meta:
+        return None
+    if not _internal._has_storage(inputs[0]):
+        # It is a batch of gradients, as `is_grads_batched` makes.
         return None
     layouts, addresses = describe(inputs)
     return tuple(layouts), addresses, needs_gradient(inputs)

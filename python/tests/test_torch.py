@@ -257,3 +257,21 @@ def test_the_compiler_s_own_graphs_work():
     for _ in range(4):
         x = torch.randn(2, 200, 4, 64, device="cuda", dtype=torch.float16)
         assert torch.equal(compiled(x), flash_attn_func(x, x, x, causal=True))
+
+
+def test_a_gradient_of_zeros_without_memory(device):
+    """`sgn` passes one back, and `cat` hands out views of it whose addresses are not null."""
+    x = torch.randn(1, 3, 2, 8, device=device, requires_grad=True)
+    outputs = [flash_attn_func(x, x, x) for _ in range(2)]
+    (gradient,) = torch.autograd.grad(torch.cat(outputs).sgn().sum(), x)
+    assert torch.equal(gradient, torch.zeros_like(x))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_vectorized_jacobian_equals_one_of_single_rows(device):
+    q, k, v = torch.randn(3, 1, 3, 2, 8, device=device)
+    jacobians = [
+        torch.autograd.functional.jacobian(lambda q: flash_attn_func(q, k, v), q, vectorize=vectorize)
+        for vectorize in (True, False)
+    ]
+    assert_close(*jacobians)
