@@ -6,26 +6,58 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// Why an engine call failed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs, reason = "each field's meaning is its place in the message")]
 pub enum Error {
     /// The device, or one of its ops, failed.
     #[error(transparent)]
     Device(#[from] flashweld::Error),
     /// A file could not be read or written.
     #[error("{}: {cause}", path.display())]
-    Io { path: PathBuf, cause: std::io::Error },
+    Io {
+        /// The file or folder.
+        path: PathBuf,
+        /// What the system reported.
+        cause: std::io::Error,
+    },
     /// A file is damaged, or contradicts itself.
     #[error("{}: {reason}", path.display())]
-    Malformed { path: PathBuf, reason: String },
+    Malformed {
+        /// The file or folder.
+        path: PathBuf,
+        /// What is wrong with it, in one line.
+        reason: String,
+    },
     /// A model needs something that the engine does not implement.
     #[error("{}: {feature} is not supported: {remedy}", path.display())]
-    Unsupported { path: PathBuf, feature: String, remedy: &'static str },
+    Unsupported {
+        /// The model's file, folder or name.
+        path: PathBuf,
+        /// What the model needs.
+        feature: String,
+        /// What to do instead.
+        remedy: &'static str,
+    },
     /// The weights or the cache do not fit in the device's memory.
     #[error("{what} would take {:.2} GiB, and {device} has {:.2} GiB free: {remedy}", gibibytes(*needed), gibibytes(*free))]
-    TooLarge { what: &'static str, needed: usize, device: String, free: usize, remedy: &'static str },
+    TooLarge {
+        /// What does not fit.
+        what: &'static str,
+        /// The bytes that it would take.
+        needed: usize,
+        /// The device's name.
+        device: String,
+        /// The bytes that the device has free.
+        free: usize,
+        /// How to need less.
+        remedy: &'static str,
+    },
     /// A name is neither a local path nor a model that could be downloaded.
     #[error("`{name}` is not a file or folder here, and {reason}")]
-    NotFound { name: String, reason: String },
+    NotFound {
+        /// The name as it was given.
+        name: String,
+        /// Why it was not downloaded.
+        reason: String,
+    },
     /// The tokenizer failed.
     #[error("{0}")]
     Text(String),
@@ -37,7 +69,12 @@ pub enum Error {
     Request(String),
     /// A sequence would outgrow the context.
     #[error("{needed} tokens do not fit in a context of {context}: use fewer, or a larger context")]
-    ContextFull { needed: usize, context: usize },
+    ContextFull {
+        /// The tokens that the sequence would have.
+        needed: usize,
+        /// The most that it may have.
+        context: usize,
+    },
     /// A logit was NaN or +∞.
     #[error("the model's logits are not numbers: its weights are probably damaged, so download it again")]
     NotFinite,

@@ -40,47 +40,131 @@ pub(crate) const MAX_WIDTH: usize = 1 << 24;
 
 /// An op with all its sizes.
 #[derive(Debug, Clone, PartialEq)]
-#[allow(missing_docs, reason = "`tokens` and `width` are the rows and the row length of the input")]
 #[allow(clippy::large_enum_variant, reason = "an op lives only while it is planned")]
 pub enum Op {
     /// One to three matrices times one input, then an epilogue.
     Project(Projection),
-    /// An epilogue alone, on products that are already in memory. `rows[i]` is the width of product `i`.
-    /// `head_norm` is the epsilon of an RMSNorm of each head of Q and K, before RoPE. That epilogue has no bias.
-    Finish { tokens: usize, rows: Vec<usize>, epilogue: Epilogue, head_norm: Option<f32> },
+    /// An epilogue alone, on products that are already in memory.
+    Finish {
+        /// The rows of each product.
+        tokens: usize,
+        /// The width of each product.
+        rows: Vec<usize>,
+        /// What becomes of the products.
+        epilogue: Epilogue,
+        /// The epsilon of an RMSNorm of each head of Q and K, before RoPE. That epilogue has no bias.
+        head_norm: Option<f32>,
+    },
     /// Floats to Q8_1. For each block of 32, `scale = max|x| / 127`, `code = round_ties_even(x * (1 / scale))` and
     /// `sum = scale * Σ code`. A block whose scale is below `f32::MIN_POSITIVE` becomes all zeros.
-    Quantize { tokens: usize, width: usize },
-    /// `x * weight / sqrt(mean(x²) + epsilon)`, which `residual` adds to the output.
-    RmsNorm { tokens: usize, width: usize, epsilon: f32, residual: bool },
+    Quantize {
+        /// The rows of the input.
+        tokens: usize,
+        /// The elements of a row, a multiple of 32.
+        width: usize,
+    },
+    /// `x * weight / sqrt(mean(x²) + epsilon)`.
+    RmsNorm {
+        /// The rows of the input.
+        tokens: usize,
+        /// The elements of a row.
+        width: usize,
+        /// What is added to the mean square.
+        epsilon: f32,
+        /// Whether the result is added to the output, and does not replace it.
+        residual: bool,
+    },
     /// Rounds each element to another type, to nearest. One of the two types is f32.
-    Cast { elements: usize, from: Dtype, to: Dtype },
+    Cast {
+        /// The length of the input, and of the output.
+        elements: usize,
+        /// The input's type.
+        from: Dtype,
+        /// The output's type.
+        to: Dtype,
+    },
     /// Each token's query attends to cached keys `0..=position`. A token at [`NO_POSITION`] gets zeros, and one whose
     /// position is past its page table, or whose pages are not all in the pool, gets NaN.
-    Attend { tokens: usize, heads: Heads, scale: f32, options: DecodeOptions },
+    Attend {
+        /// The tokens that have a query.
+        tokens: usize,
+        /// The heads of the queries and of the cache.
+        heads: Heads,
+        /// What the scores are multiplied by.
+        scale: f32,
+        /// The cache's format, and all else that shapes the call.
+        options: DecodeOptions,
+    },
     /// Moves pages between pools, by a list of [jobs](crate::kv::JOB_WORDS). One whose source or target is not in its
     /// pool is skipped, and a page of first tokens that is not in its pool counts as none.
-    Recode { jobs: usize, heads: Heads, format: KvFormat, recoding: Recoding },
+    Recode {
+        /// The length of the list.
+        jobs: usize,
+        /// The heads of a page.
+        heads: Heads,
+        /// How the cache codes keys and values.
+        format: KvFormat,
+        /// What a job does to its page.
+        recoding: Recoding,
+    },
     /// TurboQuant's rotation of each row, or its inverse.
-    Transform { rows: usize, dim: usize, inverse: bool },
+    Transform {
+        /// The rows of the input.
+        rows: usize,
+        /// The elements of a row.
+        dim: usize,
+        /// Whether it undoes the rotation.
+        inverse: bool,
+    },
     /// Attention for any number of queries.
     Attention(Attention),
     /// Its gradients.
     Backward(AttentionBackward),
     /// Attention over quantized queries and keys.
     IntegerAttention(IntegerAttention),
-    /// From a strided tensor of `dtype` to its quantized form, or, if `inverse`, from that to the floats that it stands for.
-    QuantizeTensor { shape: QuantizedShape, dtype: Dtype, strides: Strides, inverse: bool },
+    /// From a strided tensor of floats to its quantized form, or back.
+    QuantizeTensor {
+        /// The tensor's extent, and how it is quantized.
+        shape: QuantizedShape,
+        /// The type of the floats.
+        dtype: Dtype,
+        /// The strides of the floats.
+        strides: Strides,
+        /// Whether it writes the floats that a quantized form stands for.
+        inverse: bool,
+    },
     /// Joins two partial attention outputs by their log-sum-exps. A part at -∞ adds nothing, whatever it holds.
-    Merge { dtype: Dtype, rows: usize, dim: usize },
+    Merge {
+        /// The type of the parts and of the output.
+        dtype: Dtype,
+        /// The rows of each part, with one log-sum-exp each.
+        rows: usize,
+        /// The elements of a row.
+        dim: usize,
+    },
     /// Looks up rows of a matrix as floats. A token past the last row gets NaN.
-    Embed { tokens: usize, matrix: MatrixShape },
+    Embed {
+        /// The ids to look up.
+        tokens: usize,
+        /// The table's type and size.
+        matrix: MatrixShape,
+    },
     /// Draws a token from each row of logits, then adds one to the row's counter unless that is [`NO_POSITION`]. A
     /// row with any NaN or +∞, or with no logit above -∞, gives `u32::MAX`.
-    Sample { tokens: usize, vocabulary: usize, sampling: Sampling },
-    /// Reads `words` words as fast as the device can, to measure its bandwidth. The XOR of the [`SCAN_OUTPUTS`]
+    Sample {
+        /// The rows of logits.
+        tokens: usize,
+        /// The logits of a row.
+        vocabulary: usize,
+        /// How a token is drawn.
+        sampling: Sampling,
+    },
+    /// Reads words as fast as the device can, to measure its bandwidth. The XOR of the [`SCAN_OUTPUTS`]
     /// output words is the XOR of the input.
-    Scan { words: usize },
+    Scan {
+        /// The 32-bit words of the input.
+        words: usize,
+    },
 }
 
 /// The output words of [`Op::Scan`], whose input is a multiple of this many.
