@@ -15,6 +15,8 @@ pub struct Architecture {
     pub gguf_pairing: RopePairing,
     /// What the gate goes through.
     pub activation: Activation,
+    /// Whether transformers always gives Q, K and V biases. A file of any family may have them.
+    pub qkv_bias: bool,
     /// Whether each head of Q and K goes through RMSNorm before RoPE.
     pub head_norms: bool,
     /// Whether attention and the feed-forward layer go through RMSNorm before they are added to the residual stream.
@@ -35,6 +37,7 @@ impl Architecture {
         name: "llama",
         gguf_pairing: RopePairing::Adjacent,
         activation: Activation::Silu,
+        qkv_bias: false,
         head_norms: false,
         post_norms: false,
         scaled_embedding: false,
@@ -43,9 +46,9 @@ impl Architecture {
         local_rope_base: None,
     };
     /// Qwen2 and Qwen2.5.
-    pub const QWEN2: Self = Self { name: "qwen2", gguf_pairing: RopePairing::Halves, ..Self::LLAMA };
+    pub const QWEN2: Self = Self { name: "qwen2", gguf_pairing: RopePairing::Halves, qkv_bias: true, ..Self::LLAMA };
     /// The dense models of Qwen3.
-    pub const QWEN3: Self = Self { name: "qwen3", head_norms: true, ..Self::QWEN2 };
+    pub const QWEN3: Self = Self { name: "qwen3", qkv_bias: false, head_norms: true, ..Self::QWEN2 };
     /// The text model of Gemma 3.
     pub const GEMMA3: Self = Self {
         name: "gemma3",

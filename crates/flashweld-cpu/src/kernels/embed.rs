@@ -5,7 +5,7 @@ use flashweld_core::{
     operand::{Operands, Role},
 };
 
-use super::{Routine, naive::for_each_weight, operands::Views};
+use super::{Routine, operands::Views, weights::for_each_weight};
 use crate::pool::Pool;
 
 pub(super) struct Embed {

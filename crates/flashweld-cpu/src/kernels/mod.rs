@@ -12,6 +12,7 @@ mod coder;
 mod embed;
 mod epilogue;
 mod finish;
+mod functions;
 mod naive;
 mod operands;
 mod page;
@@ -24,6 +25,7 @@ mod scan;
 mod strip;
 mod tile;
 mod transform;
+mod weights;
 
 use flashweld_core::{
     op::{MatmulKernel, Op, Rounding},

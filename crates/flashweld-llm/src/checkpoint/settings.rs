@@ -127,7 +127,7 @@ impl<'a> Settings<'a> {
             rope_base: base.unwrap_or(10_000.0),
             rope_scalings: scaling.scaling(context)?.into_iter().collect(),
             local_rope_base: architecture.local_rope_base.map(|usual| local_base.unwrap_or(usual.into())),
-            qkv_bias: architecture == Architecture::QWEN2,
+            qkv_bias: architecture.qkv_bias,
             tied: self.get("tie_word_embeddings")? == Some(true),
         })
     }

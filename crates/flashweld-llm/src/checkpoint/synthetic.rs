@@ -88,7 +88,7 @@ impl Synthetic {
             rope_base: 500_000.0,
             rope_scalings: Vec::new(),
             local_rope_base: None,
-            qkv_bias: qwen,
+            qkv_bias: architecture.qkv_bias,
             tied: false,
         }
     }

@@ -2,7 +2,7 @@
 
 use flashweld::{Device, DeviceKind, PAGE_TOKENS};
 
-use super::{Options, forward::Scratch, pass::Sizes};
+use super::{Options, pass::Sizes, scratch::Scratch};
 use crate::{Checkpoint, Error, Quantization, Result};
 
 /// The bytes that a session's buffers take on its device.

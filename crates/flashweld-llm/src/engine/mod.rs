@@ -9,6 +9,7 @@ mod options;
 mod pass;
 mod plans;
 mod runner;
+mod scratch;
 mod session;
 mod step;
 

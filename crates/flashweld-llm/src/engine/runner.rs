@@ -10,10 +10,11 @@ use rayon::prelude::*;
 
 use super::{
     Model, Options,
-    forward::{Inputs, Room, Scratch, forward},
+    forward::forward,
     memory::require_free,
     pass::{Pass, Sizes},
     plans::{Planner, Plans},
+    scratch::{Inputs, Room, Scratch},
 };
 use crate::Result;
 
