@@ -15,6 +15,7 @@ mod qkv;
 mod quantized;
 mod runtime;
 mod shapes;
+mod spread;
 mod tokens;
 
 use std::{panic::resume_unwind, thread};

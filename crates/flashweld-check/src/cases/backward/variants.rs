@@ -2,16 +2,11 @@
 
 use flashweld::{Dtype::*, Switch::*};
 
-pub(in crate::cases) use crate::cases::flash::variants::CAUSAL;
+pub(in crate::cases) use crate::cases::flash::variants::{CAUSAL, NARROW, PADDED, PLAIN, PLAIN_CAUSAL, SINGLE_80};
 use crate::cases::flash::variants::{Feature::*, Variant};
 
-pub(in crate::cases) const PLAIN: Variant = Variant(BF16, [128, 128], [Auto, Auto], &[]);
-pub(super) const PLAIN_CAUSAL: Variant = Variant(BF16, [128, 128], [On, On], &[Causal]);
 pub(super) const PLAIN_F16: Variant = Variant(F16, [64, 64], [On, Off], &[]);
 pub(super) const WIDE: Variant = Variant(BF16, [256, 256], [On, On], &[Causal]);
-pub(super) const NARROW: Variant = Variant(BF16, [8, 8], [Off, Off], &[]);
-pub(super) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);
-pub(super) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded, Causal]);
 pub(in crate::cases) const PACKED: Variant = Variant(BF16, [64, 64], [On, On], &[PackedQueries, PackedKeys, Causal]);
 pub(super) const DROPOUT: Variant = Variant(BF16, [128, 128], [On, On], &[Dropout]);
 pub(super) const ONE_PASS: [Variant; 4] = [

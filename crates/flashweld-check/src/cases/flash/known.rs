@@ -1,6 +1,6 @@
 //! Faults that other libraries have had. Each answer follows without a computer, and so checks the reference too.
 
-use flashweld::{Attention, AttentionStrides, AttentionViews, Buffer, Corner, Plan, Strides, f16};
+use flashweld::{Attention, AttentionStrides, AttentionViews, Corner, Plan, f16};
 
 use super::{
     variants::{CAUSAL, NARROW, PACKED, PADDED, PLAIN, PLAIN_F16, SINGLE_80, Variant},
@@ -8,7 +8,11 @@ use super::{
 };
 use crate::{
     Approx, Case, Failure, Float, Rig,
-    cases::{HUGE_BATCH, unless_too_large},
+    cases::{
+        HUGE_BATCH,
+        spread::{DIM, STRIDES, Spread, TOKENS},
+        unless_too_large,
+    },
     data::{HostAttention, Scenario},
     reference::KvHead,
     with_dtype,
@@ -113,36 +117,20 @@ fn check_capture(rig: &mut Rig, scenario: &Scenario, plan: &Plan<Attention>) -> 
 
 /// Queries, keys and values are slices of one buffer's tokens, whose last starts at element 2³¹, as does the output's.
 fn huge_strides() -> Case {
-    const TOKENS: usize = 2049;
-    const STRIDE: usize = 1 << 20;
-    /// The elements from one slice of a token to the next, which keep any device's alignment.
-    const SLICE: usize = 256;
     let dense = Scenario::new(PLAIN_F16.descriptor(), [1, 1], &[[TOKENS; 2]]);
-    let (mut strided, dim) = (dense.clone(), dense.descriptor.qk_dim);
-    let [queries, keys, values, output, log_sum_exp] = [Strides { batch: 0, token: STRIDE, head: dim }; 5];
+    let mut strided = dense.clone();
+    let [queries, keys, values, output, log_sum_exp] = [STRIDES; 5];
     strided.descriptor.strides = Some(AttentionStrides { queries, keys, values, output, log_sum_exp });
     let check = move |rig: &mut Rig, plan: &Plan<Attention>| {
-        let len = (TOKENS - 1) * STRIDE + 3 * SLICE;
-        rig.require_room(len * size_of::<f16>())?;
+        let (mut fused, mut output) = (Spread::zeros(rig, 3)?, Spread::zeros(rig, 3)?);
         let call = HostAttention::<f16>::random(&dense, &mut rig.random);
-        let (stream, mut fused, mut output) =
-            (&rig.stream, Buffer::zeros(rig.device(), len)?, Buffer::zeros(rig.device(), len)?);
-        let row = |token: usize, slice: usize| token * STRIDE + slice * SLICE..token * STRIDE + slice * SLICE + dim;
-        let (copies, mut gathered) = (call.upload(rig)?, rig.output::<f16>(TOKENS * dim)?);
-        for index in 0..3 * TOKENS {
-            let (token, slice) = (index / 3, index % 3);
-            stream.copy(
-                copies.inputs[slice].part(token * dim..(token + 1) * dim)?,
-                fused.slice_mut(row(token, slice))?,
-            )?;
-        }
-        let inputs = [fused.slice(0..len)?, fused.slice(SLICE..len)?, fused.slice(2 * SLICE..len)?];
-        plan.run(stream, AttentionViews::new(inputs, output.view_mut()), &mut rig.workspace(plan.workspace_bytes())?)?;
-        for token in 0..TOKENS {
-            stream.copy(output.slice(row(token, 0))?, gathered.part_mut(token * dim..(token + 1) * dim)?)?;
-        }
+        let (copies, mut gathered) = (call.upload(rig)?, rig.output::<f16>(TOKENS * DIM)?);
+        fused.scatter(rig, &copies.inputs)?;
+        let views = AttentionViews::new([fused.slice(0)?, fused.slice(1)?, fused.slice(2)?], output.0.view_mut());
+        plan.run(&rig.stream, views, &mut rig.workspace(plan.workspace_bytes())?)?;
+        output.gather(rig, &mut gathered)?;
         let Expected([mut expected, _]) = Expected::new(&call, &dense);
-        expected[(TOKENS - 1) * dim..].copy_from_slice(&KvHead::new(&call, 0, 0).attend(TOKENS - 1, 0).output);
+        expected[(TOKENS - 1) * DIM..].copy_from_slice(&KvHead::new(&call, 0, 0).attend(TOKENS - 1, 0).output);
         rig.expect("output", &gathered, &expected)
     };
     planned("strides past 2^31 elements", strided, move |rig, _, plan| check(rig, plan).map_err(unless_too_large))

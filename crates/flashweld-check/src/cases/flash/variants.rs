@@ -48,12 +48,12 @@ pub(in crate::cases) enum Feature {
 pub(in crate::cases) struct Variant<'a>(pub Dtype, pub [usize; 2], pub [Switch; 2], pub &'a [Feature]);
 
 pub(in crate::cases) const PLAIN: Variant = Variant(BF16, [128, 128], [Auto, Auto], &[]);
-pub(super) const PLAIN_CAUSAL: Variant = Variant(BF16, [128, 128], [On, On], &[Causal]);
+pub(in crate::cases) const PLAIN_CAUSAL: Variant = Variant(BF16, [128, 128], [On, On], &[Causal]);
 pub(in crate::cases) const PLAIN_F16: Variant = Variant(F16, [64, 64], [On, On], &[]);
 pub(in crate::cases) const CAUSAL: Variant = Variant(F16, [64, 64], [Auto, Auto], &[Causal, LogSumExp]);
-pub(super) const NARROW: Variant = Variant(BF16, [8, 8], [Off, Off], &[]);
-pub(super) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);
-pub(super) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded, Causal]);
+pub(in crate::cases) const NARROW: Variant = Variant(BF16, [8, 8], [Off, Off], &[]);
+pub(in crate::cases) const SINGLE_80: Variant = Variant(F32, [80, 80], [Off, On], &[]);
+pub(in crate::cases) const PADDED: Variant = Variant(F16, [128, 128], [Off, On], &[Padded, Causal]);
 pub(super) const PACKED: Variant = Variant(BF16, [64, 64], [On, On], &[PackedQueries, PackedKeys, Causal, LogSumExp]);
 pub(super) const PAGED: Variant = Variant(BF16, [128, 128], [Off, On], &[PackedQueries, Paged(64), Causal, LogSumExp]);
 /// With many tiles it takes two subtiles, as a model's prompt does.
