@@ -122,5 +122,5 @@ fn line(label: &str, text: &str) -> String {
 }
 
 fn size(bytes: usize) -> String {
-    indicatif::HumanBytes(bytes as u64).to_string()
+    indicatif::DecimalBytes(bytes as u64).to_string()
 }

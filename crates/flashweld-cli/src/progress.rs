@@ -36,7 +36,7 @@ pub fn spinner(task: &'static str) -> ProgressBar {
 
 /// Shows downloads and loads, one after another.
 pub fn byte_progress() -> impl FnMut(Progress<'_>) {
-    let bar = progress_bar("{bytes} of {total_bytes}");
+    let bar = progress_bar("{decimal_bytes} of {decimal_total_bytes}");
     move |Progress { task, done, total }| {
         if bar.message() != task {
             bar.set_length(total);

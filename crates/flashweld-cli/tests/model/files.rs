@@ -36,7 +36,7 @@ fn info_shows_kernels_and_the_memory_of_a_model() {
     let folder = Folder::with(&Tiny::floats(LLAMA));
     let (stdout, _) = folder.run("info tiny.gguf");
     // 1,024 tokens of two layers of f16 keys and values, each 32 wide.
-    for fact in ["llama: 2 layers", "cpu: ", "memory, 1024 tokens", "cache 256.00 KiB", "matmul, 512 tokens"] {
+    for fact in ["llama: 2 layers", "cpu: ", "memory, 1024 tokens", "cache 262.14 kB", "matmul, 512 tokens"] {
         assert!(stdout.contains(fact), "{stdout}");
     }
     let (stdout, _) = folder.run("info");
