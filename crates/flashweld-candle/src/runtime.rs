@@ -94,9 +94,12 @@ impl Runtime {
     /// It is taken out for the call: a thread that waits in rayon can start another call before this one ends.
     fn take(source: &Weak<dyn Any>) -> Option<Self> {
         RUNTIMES.with_borrow_mut(|runtimes| {
-            runtimes.retain(|runtime| runtime.source.strong_count() > 0);
-            let index = runtimes.iter().position(|runtime| runtime.source.ptr_eq(source))?;
-            Some(runtimes.swap_remove(index))
+            let index = runtimes.iter().position(|runtime| runtime.source.ptr_eq(source));
+            if index.is_none() {
+                // Freeing would break the capture of a graph, which a stream's first call cannot be a part of anyway.
+                runtimes.retain(|runtime| runtime.source.strong_count() > 0);
+            }
+            Some(runtimes.swap_remove(index?))
         })
     }
 
@@ -164,7 +167,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_runtime_ends_with_its_stream() -> Result<()> {
+    fn a_new_runtime_frees_those_of_ended_streams() -> Result<()> {
         let (stream, count): (Arc<dyn Any>, _) = (Arc::new(()), || RUNTIMES.with_borrow(Vec::len));
         let runtime = Runtime::new(DeviceLocation::Cpu, Arc::downgrade(&stream), None)?;
         RUNTIMES.with_borrow_mut(|runtimes| runtimes.push(runtime));
@@ -174,6 +177,9 @@ mod tests {
         assert_eq!(count(), 2);
         drop(stream);
         call()?;
+        assert_eq!(count(), 2, "a call on a known stream frees nothing");
+        let another: Arc<dyn Any> = Arc::new(());
+        assert!(Runtime::take(&Arc::downgrade(&another)).is_none());
         assert_eq!(count(), 1);
         Ok(())
     }

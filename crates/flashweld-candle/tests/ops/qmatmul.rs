@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use candle_core::{
     DType, Device, Module, Result, Tensor, Var,
     quantized::{self, GgmlDType, QTensor},
@@ -11,6 +13,7 @@ on_each_device!(
     types_of_32,
     small_k_types,
     large_k_types,
+    shared_matrix_in_f16,
     any_input,
     input_gets_a_gradient,
     bad_calls_name_their_cause
@@ -42,6 +45,14 @@ fn check_types(types: &[GgmlDType], device: &Device) -> Result<()> {
         }
     }
     Ok(())
+}
+
+fn shared_matrix_in_f16(device: &Device) -> Result<()> {
+    let floats = Random::new(5).tensor((ROWS, COLUMNS), DType::F32, &Device::Cpu)?;
+    let shared = Arc::new(QTensor::quantize_onto(&floats, GgmlDType::Q8_0, device)?);
+    let halves = QMatMul::from_arc(shared.clone())?.dequantize_f16()?;
+    assert_eq!((halves.dtype(), Arc::strong_count(&shared)), (DType::F16, 1));
+    assert_close("in f16", &halves, &shared.dequantize(&Device::Cpu)?, tolerance(DType::F16))
 }
 
 fn float_types(device: &Device) -> Result<()> {

@@ -1,7 +1,7 @@
 use candle_core::{DType, Device, Result, Tensor};
 use flashweld_candle::{
-    AttentionOptions, Window, flash_attn_varlen, flash_attn_varlen_alibi_windowed_softcap,
-    flash_attn_varlen_paged_windowed,
+    AttentionOptions, Window, flash_attn_varlen, flash_attn_varlen_alibi, flash_attn_varlen_alibi_windowed,
+    flash_attn_varlen_alibi_windowed_softcap, flash_attn_varlen_paged_windowed,
 };
 
 use crate::{
@@ -10,7 +10,7 @@ use crate::{
     tolerance,
 };
 
-on_each_device!(packed_sequences, packed_sequences_with_options, paged_keys);
+on_each_device!(packed_sequences, packed_sequences_with_options, packed_sequences_with_slopes, paged_keys);
 
 const QUERY_OFFSETS: [u32; 4] = [0, 5, 6, 40];
 const KEY_OFFSETS: [u32; 4] = [0, 16, 48, 90];
@@ -75,6 +75,21 @@ fn packed_sequences_with_options(device: &Device) -> Result<()> {
         )
     };
     compare("options", &inputs, ours, |x| one_by_one(x, &options))
+}
+
+fn packed_sequences_with_slopes(device: &Device) -> Result<()> {
+    let ((inputs, [queries, keys]), slopes) = (inputs(device)?, Tensor::new(&[0.4f32, 0.3, 0.2, 0.1], device)?);
+    let options = AttentionOptions { alibi_slopes: Some(slopes.clone()), ..causal() };
+    let ours =
+        |x: &[Tensor]| flash_attn_varlen_alibi(&x[0], &x[1], &x[2], &slopes, &queries, &keys, 34, 42, 0.125, true);
+    compare("causal", &inputs, ours, |x| one_by_one(x, &options))?;
+
+    let (before, after) = (Some(7), Some(1));
+    let options = AttentionOptions { window: Window { before, after }, ..options };
+    let ours = |x: &[Tensor]| {
+        flash_attn_varlen_alibi_windowed(&x[0], &x[1], &x[2], &slopes, &queries, &keys, 34, 42, 0.125, before, after)
+    };
+    compare("windowed", &inputs, ours, |x| one_by_one(x, &options))
 }
 
 fn paged_keys(device: &Device) -> Result<()> {
