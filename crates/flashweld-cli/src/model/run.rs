@@ -129,10 +129,12 @@ impl Args {
             }
             (typed, Some(file)) => typed.map(str::to_owned).into_iter().chain([read(file)?]).collect(),
         };
-        ensure!(
-            parts.iter().all(|part| !part.trim().is_empty()),
-            "the prompt is empty: give one, or run in a terminal to chat"
-        );
+        // A raw prompt is continued as it is, even if it is all spaces.
+        let is_empty = |part: &String| if self.raw { part.is_empty() } else { part.trim().is_empty() };
+        if let Some(file) = self.file.as_ref().filter(|_| parts.last().is_some_and(is_empty)) {
+            bail!("the prompt is empty in {}", file.display());
+        }
+        ensure!(!parts.iter().any(is_empty), "the prompt is empty: give one, or run in a terminal to chat");
         Ok(Some(parts.join("\n\n")))
     }
 }
