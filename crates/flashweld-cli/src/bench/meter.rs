@@ -8,7 +8,7 @@ use std::{
 
 use anstream::eprintln;
 use anyhow::ensure;
-use flashweld::{Buffer, Device, DeviceKind, Graph, Scan, Stream};
+use flashweld::{Buffer, Device, Graph, Scan, Stream};
 use flashweld_check::data::Random;
 use rayon::prelude::*;
 use serde_json::{Value, json};
@@ -16,6 +16,7 @@ use serde_json::{Value, json};
 use super::{
     limits::{Cost, Factors},
     plot::{Chart, Figure, Row},
+    waking::{REST, wake},
 };
 
 /// Operands rotate through this much memory, so that no cache holds them.
@@ -31,10 +32,6 @@ const BRIEF_GRAPH_TIME: Duration = Duration::from_millis(4);
 const BRIEF_SAMPLING: (Duration, usize) = (Duration::from_millis(40), 5);
 /// A call that takes this long is timed by its warm-up alone.
 const SLOW_CALL: Duration = Duration::from_millis(250);
-
-/// A graphics driver lowers the clock of a GPU that has rested, and takes a while under load to raise it again.
-const REST: Duration = Duration::from_millis(250);
-const WAKING: Duration = Duration::from_secs(1);
 
 /// How much time a measurement may spend.
 #[derive(Clone, Copy)]
@@ -198,12 +195,8 @@ fn replay(stream: &Stream, graph: &Graph) -> flashweld::Result<Duration> {
     static LAST_BUSY: Mutex<Option<Instant>> = Mutex::new(None);
     let mut last_busy = LAST_BUSY.lock().unwrap_or_else(PoisonError::into_inner);
     let run = || stream.replay(graph).and_then(|()| stream.synchronize());
-    let slows_at_rest = matches!(stream.device().info().kind, DeviceKind::Vulkan | DeviceKind::Metal);
-    if slows_at_rest && last_busy.is_none_or(|then| then.elapsed() > REST) {
-        let start = Instant::now();
-        while start.elapsed() < WAKING {
-            run()?;
-        }
+    if last_busy.is_none_or(|then| then.elapsed() > REST) {
+        wake(stream.device().info().kind, run)?;
     }
     let start = Instant::now();
     run()?;

@@ -15,4 +15,5 @@ pub mod sweep;
 mod token_counts;
 pub mod tune;
 mod unfused;
+pub mod waking;
 mod workload;

@@ -9,6 +9,7 @@ use std::{
 
 use anstream::eprintln;
 use anyhow::{Result, ensure};
+use flashweld::DeviceKind;
 use flashweld_llm::{Config, MemoryUse, Options, SequenceId, Session};
 use serde_json::json;
 
@@ -21,6 +22,7 @@ use crate::{
         limits::Cost,
         model_cost::ModelCost,
         plot::{self, Chart, Figure, Row},
+        waking::wake,
     },
     device,
     progress::{Planning, progress_bar},
@@ -79,6 +81,7 @@ struct Bench<'a> {
     chart: &'a Chart,
     config: &'a Config,
     costs: ModelCost<'a>,
+    kind: DeviceKind,
     session: Session<'a>,
     sequences: usize,
 }
@@ -126,7 +129,7 @@ fn time_model(chart: &Chart, args: &Args) -> Result<()> {
     );
 
     let costs = ModelCost::new(&model, &checkpoint.projections(args.loading.quantize));
-    let mut bench = Bench { args, chart, config, costs, session, sequences };
+    let mut bench = Bench { args, chart, config, costs, kind: device.info().kind, session, sequences };
     match args.requests {
         Some(requests) => bench.time_requests(requests.get().into(), prompt, steps)?,
         None => bench.time_in_step(prompt, steps, steps_from)?,
@@ -213,11 +216,12 @@ impl Bench<'_> {
         cost: Cost,
         mut test: impl FnMut(&mut Session<'_>, bool) -> Result<usize>,
     ) -> Result<()> {
-        let Self { args, chart, costs, session, sequences, .. } = self;
+        let Self { args, chart, costs, kind, session, sequences, .. } = self;
         let bar = progress_bar("run {pos} of {len}").with_message(name.to_owned());
         bar.set_length(u64::from(args.repetitions.get()) + 1);
         bar.tick();
         test(session, true)?;
+        wake(*kind, || test(session, true))?;
         let mut tokens = 0.0;
         let mut rate = |_| {
             bar.inc(1);
