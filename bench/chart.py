@@ -11,7 +11,7 @@ from results import Result, read_results
 BARS = [
     ("Decode, Q4_0", "cuda models", "llama-8b Q4_0 tg128"),
     ("Decode, Q4_K_M", "cuda models", "llama-8b Q4_K_M tg128"),
-    ("Decode after 32,768 tokens, 4 bits against f16", "cuda models", "llama-8b Q4_0 tg64 after 32,768, --kv tq4"),
+    ("At 32,768 tokens, 4 bits against f16", "cuda models", "llama-8b Q4_0 tg64 after 32,768, --kv tq4"),
     ("Decode, 8 sequences", "cuda models", "llama-8b Q4_0 8 sequences"),
     ("Decode, 32 sequences", "cuda models", "llama-8b Q4_0 32 sequences"),
     ("Prompt of 512 tokens, Q4_K_M", "cuda models", "llama-8b Q4_K_M pp512"),

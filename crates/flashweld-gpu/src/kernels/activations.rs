@@ -88,7 +88,7 @@ impl Coded {
         Coded { low: low_codes, high: high_codes, scale_and_sum: vector2::<f32>(scale, scale * f32::cast_from(sum)) }
     }
 
-    /// Stores the lane's part. `quad` is its [`first_quad`], counted from the start of `codes`.
+    /// Stores the lane's part. `quad` is its [`first_quad()`], counted from the start of `codes`.
     pub fn store(&self, codes: &mut [u32], scales: &mut [F2], quad: usize) {
         codes[quad] = self.low;
         codes[quad + BLOCK_LANES] = self.high;

@@ -87,7 +87,7 @@ pub fn across_cube(value: f32, planes: &mut [f32], #[comptime] how: Reduce, #[co
     result
 }
 
-/// The shared memory of [`across_cube`].
+/// The shared memory of [`across_cube()`].
 #[cube]
 pub fn plane_results(#[comptime] target: Target) -> Shared<[f32]> {
     Shared::<[f32]>::new_aligned_slice(comptime![target.row_units() / target.plane], 16usize)
@@ -153,7 +153,7 @@ pub fn not_a_number() -> f32 {
     f32::reinterpret(setting(Setting::Cubes) | 0x7FC0_0000u32)
 }
 
-/// -∞. Shaders make it at run time, like [`not_a_number`].
+/// -∞. Shaders make it at run time, like [`not_a_number()`].
 #[cube]
 pub fn minus_infinity(#[comptime] target: Target) -> f32 {
     if comptime![target.cuda.is_some()] {

@@ -179,14 +179,17 @@ impl Pair {
             if comptime![ending.gate().is_some()] {
                 let mut output = operand::<f32>(Role::Output);
                 output[self.token * ending.rows + self.first] = first;
-            } else if comptime![ending.qkv().is_none()] {
-                self.store(Role::Output, first, second, ending.rows);
-            } else if self.matrix == 0 {
-                self.store(Role::Output, first, second, ending.rows);
-            } else if self.matrix == 1 {
-                self.store_kv(Side::Keys, first, second, page, comptime![ending.qkv().unwrap()]);
+            } else if comptime![ending.qkv().is_some()] {
+                let qkv = comptime![ending.qkv().unwrap()];
+                if self.matrix == 0 {
+                    self.store(Role::Output, first, second, ending.rows);
+                } else if self.matrix == 1 {
+                    self.store_kv(Side::Keys, first, second, page, qkv);
+                } else {
+                    self.store_kv(Side::Values, first, second, page, qkv);
+                }
             } else {
-                self.store_kv(Side::Values, first, second, page, comptime![ending.qkv().unwrap()]);
+                self.store(Role::Output, first, second, ending.rows);
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Kernel arguments by name. A kernel calls [`operand`] where it needs a buffer, and its signature is the list of
+//! Kernel arguments by name. A kernel calls [`operand()`] where it needs a buffer, and its signature is the list of
 //! those that it asked for, so a shared function can use operands that its callers never mention.
 
 use std::sync::Arc;

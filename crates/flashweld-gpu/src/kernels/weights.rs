@@ -22,7 +22,7 @@ pub const TILE_QUADS: usize = 4;
 const VECTOR_BYTES: usize = 16;
 /// f16's 1024, whose last place is 1, so that a byte below it reads as `1024 + byte`.
 pub const BYTE_BASE: u32 = 0x6400;
-/// The words that [`fetch_row_group`] has after a group's codes: its two scales, and the chunk's.
+/// The words that [`fetch_row_group()`] has after a group's codes: its two scales, and the chunk's.
 pub const SCALE_WORDS: usize = 3;
 
 /// One group of four consecutive rows, as it was loaded.
@@ -248,7 +248,7 @@ impl RowGroup {
         RowGroup { words, scales, offsets, layout, target }
     }
 
-    /// From what [`fetch_row_group`] read.
+    /// From what [`fetch_row_group()`] read.
     pub fn fetched(
         fetched: &Array<u32>,
         #[comptime] first: usize,

@@ -3,7 +3,7 @@
 //! A tile's rows are consecutive queries times `pack` heads of one group. Sixteen rows are a *subtile* with its own
 //! online softmax, held as matrix instructions hold their results: with `lane = 4 * g + t`, a lane has rows `g` and
 //! `g + 8` at columns `2t` and `2t + 1` of every eight. All the levels of hardware use that layout, so they share
-//! [`tile`], [`scores`], [`softmax`] and [`output`], and differ only in how they load and multiply.
+//! `tile`, `scores`, `softmax` and `output`, and differ only in how they load and multiply.
 //!
 //! Values too wide for a lane's registers are cut into *slices*, and few queries cut their keys into *splits*. Each
 //! slice and split of a tile is one *item* of work.

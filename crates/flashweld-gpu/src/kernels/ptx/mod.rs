@@ -58,7 +58,7 @@ pub fn hold_slot(#[comptime] target: Target) {
     }
 }
 
-/// Brings an element's cache line into L2. It is safe before [`await_previous`], since L2 is coherent.
+/// Brings an element's cache line into L2. It is safe before [`await_previous()`], since L2 is coherent.
 #[cube]
 pub fn prefetch<T: CubePrimitive>(buffer: &[T], index: usize, #[comptime] target: Target) {
     if comptime![target.cuda.is_some()] {
@@ -98,7 +98,7 @@ pub fn count(counters: &[u32], index: usize, last: u32) -> u32 {
     increment(counters, index, last, "relaxed")
 }
 
-/// [`count`] after a `sync_cube`: it publishes what the cube wrote, and acquires what cubes that counted earlier wrote.
+/// [`count()`] after a `sync_cube`: it publishes what the cube wrote, and acquires what cubes that counted earlier wrote.
 #[cube]
 pub fn count_arrival(counters: &[u32], index: usize, last: u32) -> u32 {
     increment(counters, index, last, "acq_rel")

@@ -8,7 +8,7 @@ use crate::{
     kernels::{U2, U4},
 };
 
-/// Makes an 8-byte barrier whose phases each take `arrivals`. [`publish_shared`] must follow.
+/// Makes an 8-byte barrier whose phases each take `arrivals`. [`publish_shared()`] must follow.
 #[cube]
 pub fn barrier_init(barrier: u32, arrivals: u32) {
     let barrier = now::<u32>(barrier);
@@ -144,7 +144,7 @@ pub fn bulk_store(to: u64, from: u32, #[comptime] bytes: usize, add: bool) {
     gpu_asm!("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;");
 }
 
-/// Adds one to a counter once this unit's bulk stores have landed, for [`load_acquiring`] to see.
+/// Adds one to a counter once this unit's bulk stores have landed, for [`load_acquiring()`] to see.
 #[cube]
 pub fn count_stores(counter: u64) {
     let counter = now::<u64>(counter);

@@ -83,7 +83,7 @@ pub fn load_matrices(address: u32, #[comptime] transposed: bool) -> U4 {
     words
 }
 
-/// The inverse of [`load_matrices`], from sm_90.
+/// The inverse of [`load_matrices()`], from sm_90.
 #[cube]
 pub fn store_matrices(address: u32, words: U4) {
     let (address, words) = (now::<u32>(address), now::<U4>(words));

@@ -47,7 +47,7 @@ pub fn schedule(backward: &AttentionBackward, target: Target) -> Schedule {
     );
     let (dtype, matrices) = (forward.dtype, problem.obstacle.is_none());
     let deltas = Deltas { variant: problem.variant, vectors: matrices, target };
-    let describe = |launch| problem.describe(launch, &Packing::packing(forward, 1, 1));
+    let describe = |launch| problem.describe(launch, &Packing::with_rows(forward, 1, 1));
     schedule.launches.push(describe(Launch::new(deltas, rows.div_ceil(PLAIN_UNITS / deltas.lanes()), tokens)));
     if backward.sinks {
         schedule.launches.push(describe(Launch::new(

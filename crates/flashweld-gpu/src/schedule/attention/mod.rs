@@ -53,10 +53,10 @@ impl Packing {
     fn of(attention: &Attention, config: &Flash) -> Self {
         // A key's product with the queries' mean is one head's.
         let one_head = config.variant.integer.is_some_and(|integer| integer.query_means);
-        Self::packing(attention, config.tile_rows(), if one_head { 1 } else { config.tile_rows() })
+        Self::with_rows(attention, config.tile_rows(), if one_head { 1 } else { config.tile_rows() })
     }
 
-    fn packing(attention: &Attention, rows: usize, most_heads: usize) -> Self {
+    fn with_rows(attention: &Attention, rows: usize, most_heads: usize) -> Self {
         let with_pack = |pack: usize| {
             let (tile_queries, head_blocks) = (rows / pack, attention.heads / pack);
             let (tiles, lanes) = match attention.queries {

@@ -75,7 +75,7 @@ impl<'a> OnePass<'a> {
         let variant = self.over_queries.variant;
         let rounding =
             Flash { variant, pass: Pass::Queries, level: Level::Mma, warps: 4, slice: PIECE_SIDE, ..self.config };
-        let tiling = Packing::packing(forward, PIECE_SIDE, 1);
+        let tiling = Packing::with_rows(forward, PIECE_SIDE, 1);
         let launch = Launch::new(RoundPieces(rounding), tiling.count() * rounding.slices(), forward.total_queries());
         schedule
             .launches

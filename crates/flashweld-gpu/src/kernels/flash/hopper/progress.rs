@@ -83,7 +83,7 @@ impl Progress {
         #[unroll]
         for row in 0..rows {
             overflows[row] = self.softmax.overflows(sums[row], row, config);
-            any = any | overflows[row];
+            any |= overflows[row];
         }
         let again = plane_any(any);
         if again {
