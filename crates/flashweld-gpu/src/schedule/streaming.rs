@@ -1,7 +1,7 @@
 //! Chooses the shape of the streaming projection kernel.
 
 use flashweld_core::{
-    layout::{GROUP_CODES, Layout},
+    layout::GROUP_CODES,
     op::{InputForm, MatmulKernel, Projection, Rounding},
     operand::Role,
 };
@@ -85,9 +85,11 @@ fn shape(projection: &Projection, staging: Staging, target: Target) -> Option<Pr
         let cubes = base.bundles().min(target.processors);
         return with_ring(Project { cubes: if passes == 1 { target.grid(cubes) } else { cubes }, ..base });
     }
+    // Each plane leaves partial sums, and those of eight teams in planes of 4 would not fit in 32 KB.
+    let usual = TEAMS.min(target.plane);
     // Several tokens take more registers than two cubes of the largest size have.
     let teams =
-        if base.tokens == 1 && base.most_chunks() > TEAMS { (2 * TEAMS).min(target.max_units / TEAM) } else { TEAMS };
+        if base.tokens == 1 && base.most_chunks() > TEAMS { (2 * TEAMS).min(target.max_units / TEAM) } else { usual };
     let config =
         with_teams(Project { cubes: base.bundles().min(target.processors * DIRECT_TEAMS / teams), ..base }, teams);
     (config.shared_bytes() <= target.shared_bytes).then_some(config)
@@ -129,7 +131,5 @@ fn describe(config: &Project) -> String {
         _ => "in shared memory",
     };
     let Project { cubes, teams, tokens, .. } = config;
-    let exact = config.shapes().any(|shape| shape.layout() == Layout::F32);
-    let why = if exact { "; F32 weights stay exact, so they never get matrix instructions" } else { "" };
-    format!("{cubes} cubes of {teams} teams {weights}; {tokens} tokens a pass, {activations}{why}")
+    format!("{cubes} cubes of {teams} teams {weights}; {tokens} tokens a pass, {activations}")
 }
