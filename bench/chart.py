@@ -27,25 +27,25 @@ def add(parent: Element, tag: str, text: str | None = None, **attributes: object
     SubElement(parent, tag, {name.replace("_", "-"): str(value) for name, value in attributes.items()}).text = text
 
 
-def mean(results: list[Result], section: str, work: str | None) -> Result:
+def bar(results: list[Result], name: str, section: str, work: str | None) -> Result:
     chosen = [result for result in results if result.section == section and work in (None, result.work)]
     if not chosen:
         raise SystemExit(f"error: the results have no {work or 'figures'} in `{section}`")
     own, peer = (statistics.geometric_mean(getattr(result, side) for result in chosen) for side in ("own", "peer"))
     peers = " or ".join(sorted({result.peer_name for result in chosen}))
-    return Result(section, "" if work else f", {len(chosen)} shapes", own, peer, peers, chosen[0].unit)
+    return Result(section, name if work else f"{name}, {len(chosen)} shapes", own, peer, peers, chosen[0].unit)
 
 
-def draw(bars: list[tuple[str, Result]]) -> Element:
-    height, unit = TOP + PITCH * len(bars) + 20, LONGEST_BAR / max(result.ratio for _, result in bars)
+def draw(bars: list[Result]) -> Element:
+    height, unit = TOP + PITCH * len(bars) + 20, LONGEST_BAR / max(result.ratio for result in bars)
     style = {"font-family": "sans-serif", "font-size": "13", "fill": "#222"}
     svg = Element("svg", style, xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {WIDTH} {height}")
     add(svg, "rect", width=WIDTH, height=height, fill="white")
     add(svg, "text", TITLE, x=12, y=24, font_weight="bold")
-    for index, (name, result) in enumerate(bars):
+    for index, result in enumerate(bars):
         top, length = TOP + PITCH * index, round(unit * result.ratio)
         figures = f"{int(result.own):,} {result.unit}; {result.peer_name} {result.peer:,.0f}"
-        add(svg, "text", name + result.work, x=LABELS - 8, y=top + 14, text_anchor="end")
+        add(svg, "text", result.work, x=LABELS - 8, y=top + 14, text_anchor="end")
         add(svg, "rect", x=LABELS, y=top, width=length, height=PITCH - 8, fill="#d9622b")
         add(svg, "text", f"{int(100 * result.ratio) / 100:.2f} × ({figures})", x=LABELS + length + 8, y=top + 14)
     peer = LABELS + round(unit)
@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("chart", type=Path)
     args = parser.parse_args()
     results = read_results(args.results)
-    svg = draw([(name, mean(results, section, work)) for name, section, work in BARS])
+    svg = draw([bar(results, *choice) for choice in BARS])
     indent(svg)
     ElementTree(svg).write(args.chart, encoding="utf-8")
 
